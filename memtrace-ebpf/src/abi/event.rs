@@ -1,0 +1,135 @@
+//! The records in the ring. One ring serves all CPUs, so their order is the order of what happened:
+//! a release is sent before the allocator gets the block back, and an allocation after it has returned.
+
+use bytemuck::{Pod, Zeroable};
+
+pub const RING_BYTES: u32 = 32 << 20;
+
+/// The values of [`Header::kind`], each with its record and the meaning of [`Header::detail`].
+pub mod kind {
+    /// [`Call`](super::Call); the native stack.
+    pub const ALLOCATE: u16 = 1;
+    /// [`Release`](super::Release); the block's size by its header, or zero.
+    pub const FREE: u16 = 2;
+    /// As `FREE`, but the call may yet fail. `SETTLE` follows.
+    pub const FREE_BEGINS: u16 = 3;
+    /// [`Header`](super::Header); nonzero if the thread's last release took place.
+    pub const SETTLE: u16 = 4;
+    /// [`Call`](super::Call), whose row is a [`mapping`](super::mapping); the native stack.
+    pub const MAP: u16 = 5;
+    /// [`Range`](super::Range). `SETTLE` follows.
+    pub const UNMAP_BEGINS: u16 = 6;
+    /// [`Call`](super::Call), whose size is the monotonic time; the native stack.
+    pub const STEP: u16 = 7;
+    /// [`Output`](super::Output), whose row is the descriptor; the length of the text that follows.
+    pub const OUTPUT: u16 = 8;
+    /// [`StackCopy`](super::StackCopy); the length of the bytes that follow.
+    pub const STACK_COPY: u16 = 9;
+    /// [`PythonStack`](super::PythonStack); the number of frames.
+    pub const PYTHON_STACK: u16 = 10;
+    /// [`Header`](super::Header): the thread has started a thread or a process.
+    pub const FORK: u16 = 11;
+    /// [`Header`](super::Header): the process runs a new program, and is silent until it is set up again.
+    pub const EXEC: u16 = 12;
+    /// [`Header`](super::Header): the process has mapped code from a file.
+    pub const CODE_MAPPED: u16 = 13;
+}
+
+/// The rows of a `MAP` event.
+pub mod mapping {
+    pub const PRIVATE: u16 = 0;
+    pub const SHARED: u16 = 1;
+    pub const FILE: u16 = 2;
+    /// By `mremap`: of the same kind as the range that it replaces.
+    pub const MOVED: u16 = 3;
+    pub const BREAK: u16 = 4;
+}
+
+/// In place of a native stack: the ring had no room for a copy.
+pub const NO_STACK: u32 = 0;
+/// In place of a native stack: it is the copy that this thread has just sent.
+pub const COPIED_STACK: u32 = u32::MAX;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Header {
+    pub kind: u16,
+    pub row: u16,
+    pub detail: u32,
+    pub pid: u32,
+    pub tid: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Call {
+    pub header: Header,
+    pub address: u64,
+    pub size: u64,
+    /// The hash of the Python frames, or zero if there are none.
+    pub python: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Release {
+    pub header: Header,
+    pub address: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Range {
+    pub header: Header,
+    pub address: u64,
+    pub size: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Output {
+    pub header: Header,
+    pub nanoseconds: u64,
+}
+
+/// Where a call came from: the caller's registers.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Caller {
+    pub ip: u64,
+    pub sp: u64,
+    pub bp: u64,
+}
+
+/// Precedes the pages of a stack, from the one that holds the stack pointer. Unreadable pages are zeroes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct StackCopy {
+    pub header: Header,
+    pub caller: Caller,
+    /// The root of the tree in which the probe looked for this stack.
+    pub root_key: u64,
+    /// The slot where a pending return probe has replaced a return address, or zero; and that address.
+    pub hidden_slot: u64,
+    pub hidden_return: u64,
+}
+
+pub const MAX_PYTHON_FRAMES: usize = 128;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct PythonFrame {
+    pub code: u64,
+    pub position: u64,
+    /// The word that tells whether native code called this frame.
+    pub kind: u64,
+}
+
+/// Sent once for each hash, innermost frame first.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct PythonStack {
+    pub header: Header,
+    pub hash: u64,
+    pub frames: [PythonFrame; MAX_PYTHON_FRAMES],
+}

@@ -1,0 +1,49 @@
+//! What a generic probe does for one function. A recipe travels as the probe's attach cookie.
+
+use bytemuck::{Pod, Zeroable};
+
+/// In place of an argument's position: the function has no such argument.
+pub const NO_ARGUMENT: u8 = u8::MAX;
+
+/// Allocators of one layer call each other, so only the outermost call of a layer counts.
+pub mod layer {
+    pub const HEAP: u8 = 0;
+    pub const GPU: u8 = 1;
+    pub const COUNT: usize = 2;
+}
+
+pub mod flag {
+    /// Frees its pointer and cannot fail, so it needs no exit probe.
+    pub const FREES_AT_ONCE: u8 = 1;
+    /// Returns an `int` that is zero on success.
+    pub const RETURNS_STATUS: u8 = 1 << 1;
+    /// Marks a step.
+    pub const MARKS_STEP: u8 = 1 << 2;
+    /// Rounds its size up to whole pages.
+    pub const WHOLE_PAGES: u8 = 1 << 3;
+    /// The word before a block holds its size, as in glibc.
+    pub const SIZE_HEADER: u8 = 1 << 4;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Recipe {
+    /// The row of the probe table, which events echo.
+    pub row: u16,
+    pub layer: u8,
+    pub flags: u8,
+    /// Positions of the arguments, from 0.
+    pub size: u8,
+    pub count: u8,
+    /// The block that the call frees or resizes.
+    pub old_block: u8,
+    /// Where the call stores the new block's address, if it does not return it.
+    pub out_pointer: u8,
+}
+
+impl Recipe {
+    #[inline(always)]
+    pub fn has(self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+}

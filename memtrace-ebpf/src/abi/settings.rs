@@ -1,0 +1,63 @@
+//! What user space tells the kernel programs, and the counters that they keep.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Facts about the running kernel. Rust eBPF has no CO-RE, so offsets come from BTF at start.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Kernel {
+    /// Our PID namespace, or zeroes in the initial one.
+    pub pid_namespace_device: u64,
+    pub pid_namespace_inode: u64,
+    pub task_fsbase: u64,
+    pub task_mm: u64,
+    pub mm_brk: u64,
+    pub mm_start_stack: u64,
+}
+
+/// One traced process.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Process {
+    /// Salts the keys of known stacks. It changes when code addresses change their meaning.
+    pub address_space: u64,
+    /// Nonzero to copy what the process writes to stdout and stderr.
+    pub wants_output: u64,
+    pub python: PythonWalk,
+}
+
+/// The most words of a Python frame that the walk reads.
+pub const PYTHON_FRAME_WORDS: usize = 16;
+
+/// How to get from a thread to its Python frames. All zeroes where there is no interpreter.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct PythonWalk {
+    /// Where the thread's control block points to its table of thread-specific values.
+    pub table_offset: u32,
+    /// Where that table holds the thread state.
+    pub state_offset: u32,
+    /// Where the thread state points to its innermost frame, or to a `_PyCFrame`.
+    pub frame_offset: u32,
+    /// Where the `_PyCFrame` points to that frame, if `through_cframe` is set.
+    pub cframe_offset: u32,
+    pub through_cframe: u32,
+    pub frame_bytes: u32,
+    /// Positions within a frame, in words.
+    pub previous_word: u16,
+    pub code_word: u16,
+    pub position_word: u16,
+    pub kind_word: u16,
+    /// The bits of the position word that hold the instruction pointer or index.
+    pub position_mask: u64,
+}
+
+/// Indices into the per-CPU array of counters.
+pub mod counter {
+    /// Events that did not fit in the ring, or whose thread did not fit in the thread table.
+    pub const LOST_EVENTS: u32 = 0;
+    /// Nanoseconds spent on identifying stacks, scaled up from a sample.
+    pub const STACK_NANOSECONDS: u32 = 1;
+    pub const SELF_TEST_HITS: u32 = 2;
+    pub const COUNT: u32 = 3;
+}

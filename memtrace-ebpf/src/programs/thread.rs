@@ -1,0 +1,181 @@
+//! Who is running, and what the programs remember about it.
+
+use aya_ebpf::bindings::bpf_pidns_info;
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_ns_current_pid_tgid};
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_ktime_get_ns};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::HashMap;
+use bytemuck::Zeroable;
+use memtrace_ebpf::event::{Call, Caller, Header};
+use memtrace_ebpf::recipe::{Recipe, layer};
+use memtrace_ebpf::settings::{Kernel, Process, counter};
+
+use crate::{native_stack, python_stack, read, ring};
+
+#[unsafe(no_mangle)]
+static KERNEL: Kernel = Kernel {
+    pid_namespace_device: 0,
+    pid_namespace_inode: 0,
+    task_fsbase: 0,
+    task_mm: 0,
+    mm_brk: 0,
+    mm_start_stack: 0,
+};
+
+#[map]
+static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(4096, 0);
+
+/// By the kernel's own thread id.
+#[map]
+static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(1 << 15, 0);
+
+/// One stack in this many is timed.
+const TIMING_SAMPLE: u64 = 61;
+
+/// An allocator call that has begun and not yet returned.
+#[repr(C)]
+#[derive(Clone, Copy, Zeroable)]
+pub struct Pending {
+    /// The slot of its return address, or zero if no call is pending.
+    pub slot: u64,
+    pub return_address: u64,
+    pub size: u64,
+    pub old_block: u64,
+    pub out_pointer: u64,
+    pub recipe: Recipe,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Zeroable)]
+pub struct Thread {
+    pub pending: [Pending; layer::COUNT],
+    /// The address of the thread's control block (`pthread_self`).
+    pub control_block: u64,
+    pub main_stack_top: u64,
+    /// The program break when the running `brk` call began.
+    pub old_break: u64,
+    /// Nonzero while a syscall owes user space a `SETTLE`.
+    pub unmapping: u64,
+    stacks_taken: u64,
+}
+
+/// A process and thread id, as user space numbers them.
+#[derive(Clone, Copy)]
+pub struct Ids {
+    pub pid: u32,
+    pub tid: u32,
+}
+
+#[inline(always)]
+fn kernel() -> Kernel {
+    // SAFETY: a read of a static, volatile because the loader overwrites it.
+    unsafe { core::ptr::read_volatile(&raw const KERNEL) }
+}
+
+#[inline(always)]
+fn task_word(offset: u64) -> u64 {
+    // SAFETY: the helper has no preconditions.
+    read::kernel_word(unsafe { bpf_get_current_task() }.wrapping_add(offset))
+}
+
+#[inline(always)]
+pub fn program_break() -> u64 {
+    read::kernel_word(task_word(kernel().task_mm).wrapping_add(kernel().mm_brk))
+}
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+impl Ids {
+    #[inline(always)]
+    pub fn current() -> Self {
+        let Kernel { pid_namespace_device: device, pid_namespace_inode: inode, .. } = kernel();
+        if inode == 0 {
+            let both = bpf_get_current_pid_tgid();
+            return Self { pid: (both >> 32) as u32, tid: both as u32 };
+        }
+        let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
+        // SAFETY: the size is that of `ids`. A task of another namespace leaves it zero.
+        unsafe { bpf_get_ns_current_pid_tgid(device, inode, &raw mut ids, 8) };
+        Self { pid: ids.tgid, tid: ids.pid }
+    }
+
+    #[inline(always)]
+    pub fn header(self, kind: u16, row: u16, detail: u32) -> Header {
+        Header { kind, row, detail, pid: self.pid, tid: self.tid }
+    }
+
+    #[inline(always)]
+    pub fn process(self) -> Option<&'static Process> {
+        // SAFETY: the map is preallocated, so the memory stays valid even if the entry is replaced.
+        unsafe { PROCESSES.get(self.pid) }
+    }
+
+    #[inline(always)]
+    pub fn stop_tracing(self) {
+        let _ = PROCESSES.remove(self.pid);
+    }
+}
+
+impl Thread {
+    #[inline(always)]
+    pub fn known() -> Option<&'static mut Self> {
+        let thread = THREADS.get_ptr_mut(bpf_get_current_pid_tgid() as u32)?;
+        // SAFETY: only its own thread uses an entry, and a thread runs one program at a time.
+        Some(unsafe { &mut *thread })
+    }
+
+    /// The running thread's entry, made on first use if its process is traced.
+    #[inline(always)]
+    pub fn current() -> Option<&'static mut Self> {
+        Self::known().or_else(|| {
+            Self::add();
+            Self::known()
+        })
+    }
+
+    #[inline(never)]
+    fn add() {
+        if Ids::current().process().is_none() {
+            return;
+        }
+        let mut thread = Self::zeroed();
+        thread.main_stack_top =
+            read::kernel_word(task_word(kernel().task_mm).wrapping_add(kernel().mm_start_stack));
+        if THREADS.insert(bpf_get_current_pid_tgid() as u32, &thread, 0).is_err() {
+            ring::count(counter::LOST_EVENTS, 1);
+        }
+    }
+
+    #[inline(always)]
+    pub fn forget(kernel_tid: u32) {
+        let _ = THREADS.remove(kernel_tid);
+    }
+
+    /// Whether code at this stack pointer runs inside an allocator.
+    #[inline(always)]
+    pub fn is_in_allocator(&self, sp: u64) -> bool {
+        self.pending.iter().any(|call| call.slot >= sp)
+    }
+
+    /// Sends `call` with the thread's native and Python stacks.
+    #[inline(always)]
+    pub fn send_with_stacks(&mut self, mut call: Call, caller: &Caller) {
+        let ids = Ids { pid: call.header.pid, tid: call.header.tid };
+        let Some(process) = ids.process() else { return };
+        if self.control_block == 0 {
+            self.control_block = task_word(kernel().task_fsbase);
+        }
+        self.stacks_taken = self.stacks_taken.wrapping_add(1);
+        let start = if self.stacks_taken.is_multiple_of(TIMING_SAMPLE) { now() } else { 0 };
+        call.header.detail = native_stack::identify(&call.header, process, self, caller);
+        call.python = python_stack::identify(&call.header, process, self.control_block);
+        if start != 0 {
+            ring::count(counter::STACK_NANOSECONDS, now().wrapping_sub(start).wrapping_mul(TIMING_SAMPLE));
+        }
+        ring::send(call);
+    }
+}

@@ -1,0 +1,217 @@
+//! The live blocks of each process, and how much of them each stack holds.
+
+mod ranges;
+mod tracks;
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use self::ranges::Ranges;
+pub use self::tracks::{Owner, TrackId, Tracks};
+use crate::series::{Level, MemoryKind, Sample, Series, SizeClass};
+
+#[derive(Clone, Copy, Debug)]
+struct Block {
+    bytes: u64,
+    track: TrackId,
+    /// The time of the last sample before it was allocated, in milliseconds.
+    born: u32,
+}
+
+/// A release whose call has not returned. Its blocks still count, but their addresses are free for reuse.
+enum Unsettled {
+    Block { memory: MemoryKind, address: u64, block: Option<Block>, chunk_bytes: u32 },
+    Range(ranges::Cut),
+}
+
+/// The blocks of one process that were allocated since the attach and are not yet freed.
+#[derive(Default)]
+pub struct Blocks {
+    heap: FxHashMap<u64, Block>,
+    gpu: FxHashMap<u64, Block>,
+    mapped: Ranges,
+    /// By thread.
+    unsettled: FxHashMap<u32, Vec<Unsettled>>,
+    old_frees: FxHashMap<SizeClass, (Level, Series)>,
+}
+
+impl Blocks {
+    fn table(&mut self, memory: MemoryKind) -> &mut FxHashMap<u64, Block> {
+        if memory == MemoryKind::Gpu { &mut self.gpu } else { &mut self.heap }
+    }
+
+    pub fn allocate(
+        &mut self,
+        tracks: &mut Tracks,
+        memory: MemoryKind,
+        address: u64,
+        bytes: u64,
+        track: TrackId,
+    ) {
+        // An address that is handed out again was freed, even if that event was lost.
+        if let Some(stale) = self.table(memory).insert(address, tracks.add(track, bytes)) {
+            tracks.remove(stale);
+        }
+    }
+
+    /// `chunk_bytes` is the allocator's own word on the block's size, or zero.
+    pub fn free(&mut self, tracks: &mut Tracks, memory: MemoryKind, address: u64, chunk_bytes: u32) {
+        match self.table(memory).remove(&address) {
+            Some(block) => tracks.remove(block),
+            // `realloc` may call `free` on the block that it has already given up.
+            None if self.is_unsettled(address) => {}
+            None => self.count_old_free(chunk_bytes),
+        }
+    }
+
+    fn is_unsettled(&self, wanted: u64) -> bool {
+        self.unsettled
+            .values()
+            .flatten()
+            .any(|it| matches!(it, Unsettled::Block { address, .. } if *address == wanted))
+    }
+
+    fn count_old_free(&mut self, chunk_bytes: u32) {
+        if chunk_bytes != 0 {
+            let (total, _) = self.old_frees.entry(SizeClass::of_chunk(chunk_bytes.into())).or_default();
+            *total = *total + Level::block(chunk_bytes.into());
+        }
+    }
+
+    pub fn begin_free(&mut self, thread: u32, memory: MemoryKind, address: u64, chunk_bytes: u32) {
+        let block = self.table(memory).remove(&address);
+        self.unsettled.entry(thread).or_default().push(Unsettled::Block {
+            memory,
+            address,
+            block,
+            chunk_bytes,
+        });
+    }
+
+    pub fn map(&mut self, tracks: &mut Tracks, range: Range<u64>, track: TrackId) {
+        // `MAP_FIXED` replaces what was there.
+        self.mapped.cut(&range).commit(tracks);
+        self.mapped.insert(range.start, tracks.add(track, range.end - range.start));
+    }
+
+    pub fn begin_unmap(&mut self, thread: u32, range: Range<u64>) {
+        let cut = self.mapped.cut(&range);
+        self.unsettled.entry(thread).or_default().push(Unsettled::Range(cut));
+    }
+
+    /// Ends the thread's innermost release. Returns the track of the mapping that it removed, if any.
+    pub fn settle(&mut self, tracks: &mut Tracks, thread: u32, took_place: bool) -> Option<TrackId> {
+        let releases = self.unsettled.get_mut(&thread)?;
+        let release = releases.pop()?;
+        if releases.is_empty() {
+            self.unsettled.remove(&thread);
+        }
+        match (release, took_place) {
+            (Unsettled::Block { block: Some(block), .. }, true) => tracks.remove(block),
+            (Unsettled::Block { block: Some(block), memory, address, .. }, false) => {
+                if let Some(other) = self.table(memory).insert(address, block) {
+                    tracks.remove(other);
+                }
+            }
+            (Unsettled::Block { chunk_bytes, .. }, true) => self.count_old_free(chunk_bytes),
+            (Unsettled::Block { .. }, false) => {}
+            (Unsettled::Range(cut), true) => return cut.commit(tracks),
+            (Unsettled::Range(cut), false) => self.mapped.restore(cut, tracks),
+        }
+        None
+    }
+
+    /// Measures mappings, new ones first, for as long as `resident_bytes` answers.
+    pub fn measure_mappings(
+        &mut self,
+        tracks: &mut Tracks,
+        resident_bytes: impl FnMut(&Range<u64>) -> Option<u64>,
+    ) {
+        self.mapped.measure(tracks, resident_bytes);
+    }
+
+    pub fn sample(&mut self, sample: Sample) {
+        for (total, series) in self.old_frees.values_mut().filter(|(total, series)| *total != series.last()) {
+            series.record(sample, *total);
+        }
+    }
+
+    pub fn old_frees(&self) -> Vec<(SizeClass, Series)> {
+        self.old_frees.iter().map(|(class, (_, series))| (*class, series.clone())).collect()
+    }
+
+    /// Counts the size and age of every live block, as if it were freed now.
+    pub fn count_live(&self, tracks: &mut Tracks) {
+        self.heap
+            .values()
+            .chain(self.gpu.values())
+            .chain(self.mapped.blocks())
+            .for_each(|block| tracks.count(block));
+    }
+
+    /// For a process that has ended or runs a new program.
+    pub fn clear(&mut self, tracks: &mut Tracks) {
+        while let Some(thread) = self.unsettled.keys().next().copied() {
+            self.settle(tracks, thread, true);
+        }
+        let (heap, gpu) = (std::mem::take(&mut self.heap), std::mem::take(&mut self.gpu));
+        heap.into_values().chain(gpu.into_values()).for_each(|block| tracks.remove(block));
+        self.mapped.cut(&(0..u64::MAX)).commit(tracks);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::stacks::store::StackId;
+
+    fn track(tracks: &mut Tracks, memory: MemoryKind, stack: u32) -> TrackId {
+        tracks.find(Owner { process: 0, memory, row: 0, native: StackId(stack), python: StackId::EMPTY })
+    }
+
+    #[test]
+    fn another_thread_may_take_the_address_that_realloc_gave_up() {
+        let (mut blocks, mut tracks) = (Blocks::default(), Tracks::default());
+        let [first, second] = [1, 2].map(|stack| track(&mut tracks, MemoryKind::Heap, stack));
+        blocks.allocate(&mut tracks, MemoryKind::Heap, 0x10, 100, first);
+        blocks.begin_free(1, MemoryKind::Heap, 0x10, 112);
+        blocks.allocate(&mut tracks, MemoryKind::Heap, 0x10, 90, second);
+        assert_eq!(tracks.outstanding(first), Level::block(100));
+        blocks.settle(&mut tracks, 1, true);
+        assert_eq!([first, second].map(|it| tracks.outstanding(it)), [Level::default(), Level::block(90)]);
+    }
+
+    proptest! {
+        #[test]
+        fn mappings_agree_with_a_table_of_pages(
+            calls in prop::collection::vec((0..3u8, 0..40u64, 1..20u64, 1..4u32), 1..60)
+        ) {
+            let (mut blocks, mut tracks) = (Blocks::default(), Tracks::default());
+            let mut pages = [None; 60];
+            for (number, (call, start, length, stack)) in calls.into_iter().enumerate() {
+                let touched = &mut pages[start as usize..(start + length) as usize];
+                if call == 0 {
+                    let id = track(&mut tracks, MemoryKind::Mapping, stack);
+                    blocks.map(&mut tracks, start..start + length, id);
+                    touched.fill(Some((stack, number)));
+                } else {
+                    blocks.begin_unmap(1, start..start + length);
+                    blocks.settle(&mut tracks, 1, call == 1);
+                    if call == 1 {
+                        touched.fill(None);
+                    }
+                }
+                blocks.measure_mappings(&mut tracks, |range| Some((range.end - range.start) / 2));
+            }
+            for stack in 1..4 {
+                let runs = pages.chunk_by(|a, b| a == b).filter(|run| run[0].is_some_and(|(it, _)| it == stack));
+                let expected = runs.fold(Level::default(), |sum, run| sum + Level::block(run.len() as u64));
+                let id = track(&mut tracks, MemoryKind::Mapping, stack);
+                prop_assert_eq!(tracks.outstanding(id), expected);
+            }
+        }
+    }
+}

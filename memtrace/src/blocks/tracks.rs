@@ -1,0 +1,131 @@
+//! The totals of each stack in each process, and their samples.
+
+use rustc_hash::FxHashMap;
+
+use super::Block;
+use crate::series::{History, Level, MemoryKind, Sample};
+use crate::stacks::store::StackId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TrackId(u32);
+
+/// Who allocated a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Owner {
+    pub process: u32,
+    pub memory: MemoryKind,
+    /// The function that was called, as a row of the probe table. Syscalls have none.
+    pub row: u16,
+    pub native: StackId,
+    pub python: StackId,
+}
+
+struct LiveTrack {
+    owner: Owner,
+    outstanding: Level,
+    resident: u64,
+    has_changed: bool,
+    /// Most stacks never hold a block when a sample is taken, and never get one.
+    history: Option<Box<History>>,
+}
+
+#[derive(Default)]
+pub struct Tracks {
+    ids: FxHashMap<Owner, TrackId>,
+    all: Vec<LiveTrack>,
+    changed: Vec<TrackId>,
+    /// The time of the last sample. It wraps after 49 days.
+    now_ms: u32,
+}
+
+impl Owner {
+    pub const SYSCALL: u16 = u16::MAX;
+
+    fn is_mapping(&self) -> bool {
+        self.row == Self::SYSCALL
+    }
+}
+
+impl Tracks {
+    pub fn find(&mut self, owner: Owner) -> TrackId {
+        *self.ids.entry(owner).or_insert_with(|| {
+            let outstanding = Level::default();
+            self.all.push(LiveTrack { owner, outstanding, resident: 0, has_changed: false, history: None });
+            TrackId(self.all.len() as u32 - 1)
+        })
+    }
+
+    pub fn owner(&self, id: TrackId) -> Owner {
+        self.all[id.0 as usize].owner
+    }
+
+    #[cfg(test)]
+    pub fn outstanding(&self, id: TrackId) -> Level {
+        self.all[id.0 as usize].outstanding
+    }
+
+    fn change(&mut self, id: TrackId) -> &mut LiveTrack {
+        let track = &mut self.all[id.0 as usize];
+        if !std::mem::replace(&mut track.has_changed, true) {
+            self.changed.push(id);
+        }
+        track
+    }
+
+    pub(super) fn add(&mut self, id: TrackId, bytes: u64) -> Block {
+        let track = self.change(id);
+        track.outstanding = track.outstanding + Level::block(bytes);
+        Block { bytes, track: id, born: self.now_ms }
+    }
+
+    pub(super) fn remove(&mut self, block: Block) {
+        let track = self.change(block.track);
+        track.outstanding = track.outstanding - Level::block(block.bytes);
+        if block.born != self.now_ms {
+            self.count(&block);
+        }
+    }
+
+    pub(super) fn count(&mut self, block: &Block) {
+        if let Some(history) = &mut self.all[block.track.0 as usize].history {
+            history.count_block(block.bytes, self.now_ms.wrapping_sub(block.born).into());
+        }
+    }
+
+    pub(super) fn change_resident(&mut self, id: TrackId, before: u64, after: u64) {
+        if before != after {
+            // A piece can be measured while the cut that made it is unsettled, so sums may dip below zero.
+            let track = self.change(id);
+            track.resident = track.resident.wrapping_add(after).wrapping_sub(before);
+        }
+    }
+
+    pub fn sample(&mut self, sample: Sample) {
+        self.now_ms = (sample.moment.seconds * 1000.0) as u64 as u32;
+        for id in self.changed.drain(..) {
+            let track = &mut self.all[id.0 as usize];
+            track.has_changed = false;
+            if track.history.is_some() || track.outstanding.blocks > 0 {
+                let asked = track.outstanding.bytes;
+                let bytes = if track.owner.is_mapping() { track.resident.min(asked) } else { asked };
+                track.history.get_or_insert_default().record(
+                    sample,
+                    Level { bytes, ..track.outstanding },
+                    asked,
+                );
+            }
+        }
+    }
+
+    pub fn total(&self) -> Level {
+        let blocks = self.all.iter().filter(|track| !track.owner.is_mapping());
+        blocks.fold(Level::default(), |sum, track| sum + track.outstanding)
+    }
+
+    /// The tracks that hold blocks, or did so at some sample.
+    pub fn into_histories(self) -> impl Iterator<Item = (Owner, Level, History)> {
+        let held =
+            self.all.into_iter().filter(|track| track.history.is_some() || track.outstanding.blocks > 0);
+        held.map(|track| (track.owner, track.outstanding, track.history.map(|it| *it).unwrap_or_default()))
+    }
+}

@@ -1,0 +1,46 @@
+//! The command line: thin drivers of the engine.
+
+mod arguments;
+mod doctor;
+mod launch;
+mod output;
+mod status;
+mod watch;
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::Parser;
+use clap::error::ErrorKind;
+
+use self::arguments::{Arguments, Command};
+use crate::report::units::inert;
+
+const FAILED: u8 = 1;
+const WRONG_USAGE: u8 = 2;
+const LEAK_FOUND: u8 = 3;
+
+pub fn main() -> ExitCode {
+    let launched = Instant::now();
+    env_logger::Builder::from_env(env_logger::Env::new().filter_or("MEMTRACE_LOG", "off")).init();
+    let outcome = match Arguments::try_parse().map(|arguments| arguments.command) {
+        Ok(Command::Attach { pids, options }) => watch::attach(&pids, &options, launched),
+        Ok(Command::Run { command, options }) => watch::run(&command, &options, launched),
+        Ok(Command::Doctor { pid }) => doctor::run(pid),
+        Err(error) if error.kind() == ErrorKind::ValueValidation => {
+            say(error.to_string().split("\n\n").next().unwrap_or_default().trim_start_matches("error: "));
+            Ok(WRONG_USAGE)
+        }
+        Err(error) => error.exit(),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        say(&error.to_string());
+        FAILED
+    }))
+}
+
+/// One line on stderr. Unlike `eprintln!`, it does not panic when the terminal has gone.
+fn say(message: &str) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "memtrace: {}", inert(message));
+}

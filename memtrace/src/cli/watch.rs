@@ -1,0 +1,167 @@
+//! `attach` and `run`. The engine has a thread of its own, so that a stalled terminal never holds it up.
+
+use std::ffi::OsString;
+use std::process::Child;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
+
+use super::arguments::{Overhead, WatchOptions};
+use super::output::{self, JsonOutput};
+use super::status::StatusLine;
+use super::{LEAK_FOUND, launch, say};
+use crate::engine::{Engine, Settings, Status};
+use crate::probes::kernel::{self, Kernel};
+use crate::report::Report;
+use crate::target::{Pid, Target, TargetError};
+
+const STATUS_EVERY: Duration = Duration::from_millis(200);
+/// How long a command that shares our Ctrl-C gets to end before we leave it.
+const GRACE: Duration = Duration::from_secs(3);
+
+enum Job {
+    Running(Vec<Target>),
+    Command(Vec<OsString>),
+}
+
+pub fn attach(pids: &[Pid], options: &WatchOptions, launched: Instant) -> Result<u8> {
+    let targets = pids.iter().map(|pid| Target::open(*pid)).collect::<Result<Vec<_>, _>>()?;
+    targets.iter().try_for_each(Target::check_architecture)?;
+    drive(Job::Running(targets), options, launched)
+}
+
+pub fn run(command: &[OsString], options: &WatchOptions, launched: Instant) -> Result<u8> {
+    drive(Job::Command(command.to_vec()), options, launched)
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8> {
+    let json = JsonOutput::open(options.json.as_deref())?;
+    let mut signals = Signals::new()?;
+    let stop = Arc::new(AtomicBool::new(false));
+    let (status_sender, mut statuses) = watch::channel(Status::default());
+    // A command's own output shares the terminal, and the line would garble it.
+    let status_line = matches!(job, Job::Running(_)).then(|| StatusLine::new(options.steps));
+    let (engine_options, engine_stop) = (options.clone(), stop.clone());
+    let mut engine = tokio::task::spawn_blocking(move || {
+        trace(job, &engine_options, launched, &engine_stop, &status_sender)
+    });
+    let mut has_begun = false;
+    let (report, command) = loop {
+        tokio::select! {
+            outcome = &mut engine => break outcome.context("memtrace has a bug; please report the lines above")??,
+            () = signals.next() => stop.store(true, Ordering::Relaxed),
+            Ok(()) = statuses.changed() => {
+                if !std::mem::replace(&mut has_begun, true) {
+                    announce(options);
+                }
+                let status = *statuses.borrow();
+                status_line.iter().for_each(|line| line.show(&status));
+            }
+        }
+    };
+    drop(status_line);
+    let written = output::write(&report, options, json);
+    let command_status = match command {
+        Some(child) => wait_for(child, &mut signals, stop.load(Ordering::Relaxed)).await?,
+        None => 0,
+    };
+    written?;
+    Ok(if command_status == 0 && options.fail_on_leak && report.has_leak() {
+        LEAK_FOUND
+    } else {
+        command_status
+    })
+}
+
+fn announce(options: &WatchOptions) {
+    say("watching; Ctrl-C ends the watch and prints the report");
+    if options.overhead != Some(Overhead::Full) {
+        say("this release keeps every probe on, which can slow a job that allocates heavily up to 4x");
+    }
+}
+
+fn trace(
+    job: Job,
+    options: &WatchOptions,
+    launched: Instant,
+    stop: &AtomicBool,
+    statuses: &watch::Sender<Status>,
+) -> Result<(Report, Option<Child>)> {
+    let settings = Settings {
+        step_source: options.step_on.clone(),
+        follow_children: !options.no_children,
+        allow_return_probes: !options.no_return_probes,
+        duration: options.duration,
+        steps: options.steps,
+        launched,
+    };
+    // All that can fail does so before a command is started.
+    let (kernel, ring) = Kernel::load(!options.perf_links)?;
+    let engine = Engine::new(kernel, settings)?;
+    let (targets, child) = match job {
+        Job::Running(targets) => (targets, None),
+        Job::Command(words) => {
+            let child = launch::spawn(&words)?;
+            match Target::open(child.id()) {
+                Err(TargetError::Ended(_)) => (Vec::new(), Some(child)),
+                target => (vec![target?], Some(child)),
+            }
+        }
+    };
+    // Only now, so that a command keeps the limit that its user set.
+    kernel::allow_many_descriptors();
+    let mut next_status = Instant::now();
+    let observation = engine.watch(ring, targets, |status| {
+        if Instant::now() >= next_status {
+            next_status = Instant::now() + STATUS_EVERY;
+            statuses.send_replace(status());
+        }
+        !stop.load(Ordering::Relaxed)
+    })?;
+    Ok((Report::new(&observation, options.top.map(|top| top as usize)), child))
+}
+
+/// The end of the watch is not the end of the job: the command is never signalled.
+async fn wait_for(mut child: Child, signals: &mut Signals, was_signalled: bool) -> Result<u8> {
+    let mut deadline = was_signalled.then(|| Instant::now() + GRACE);
+    if deadline.is_none() && child.try_wait()?.is_none() {
+        say(&format!("the probes are off; waiting for the command (pid {}) to end", child.id()));
+    }
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(launch::exit_code(status));
+        }
+        if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            say(&format!("the command (pid {}) is still running", child.id()));
+            return Ok(0);
+        }
+        if tokio::time::timeout(Duration::from_millis(50), signals.next()).await.is_ok() {
+            deadline.get_or_insert(Instant::now() + GRACE);
+        }
+    }
+}
+
+struct Signals([Option<Signal>; 3]);
+
+impl Signals {
+    fn new() -> Result<Self> {
+        // Under nohup a hang-up is ignored, and a command must inherit that.
+        let ignored = procfs::process::Process::myself()?.status()?.sigign;
+        let hangup =
+            (ignored >> (libc::SIGHUP - 1) & 1 == 0).then(|| signal(SignalKind::hangup())).transpose()?;
+        Ok(Self([Some(signal(SignalKind::interrupt())?), Some(signal(SignalKind::terminate())?), hangup]))
+    }
+
+    async fn next(&mut self) {
+        std::future::poll_fn(|context| {
+            let has_come = self.0.iter_mut().flatten().any(|signal| signal.poll_recv(context).is_ready());
+            if has_come { std::task::Poll::Ready(()) } else { std::task::Poll::Pending }
+        })
+        .await;
+    }
+}

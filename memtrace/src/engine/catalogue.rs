@@ -1,0 +1,60 @@
+//! What is known about each binary, worked out once however many processes map it.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use crate::probes::plan::{Markers, Plan, plan};
+use crate::stacks::python::{Runtime, Unsupported};
+use crate::target::Target;
+use crate::target::modules::{Binaries, BinaryId, Module};
+
+const OTHER_ALLOCATORS: [&str; 3] = ["libjemalloc", "libtcmalloc", "libmimalloc"];
+
+pub struct Entry {
+    pub plan: Plan,
+    pub python: Option<Result<Runtime, Unsupported>>,
+    /// It replaces malloc, and its blocks are not traced.
+    pub is_other_allocator: bool,
+}
+
+pub struct Catalogue {
+    pub binaries: Binaries,
+    markers: Markers,
+    entries: FxHashMap<BinaryId, Entry>,
+}
+
+impl Catalogue {
+    pub fn new(markers: Markers) -> Self {
+        Self { binaries: Binaries::default(), markers, entries: FxHashMap::default() }
+    }
+
+    pub fn prepare(&mut self, target: &Target) {
+        for module in self.binaries.modules_of(target) {
+            self.entry(&module);
+        }
+    }
+
+    pub fn entry(&mut self, module: &Module) -> &Entry {
+        self.entries.entry(module.id).or_insert_with(|| Entry {
+            plan: plan(module, &self.markers),
+            python: Runtime::find(module),
+            is_other_allocator: OTHER_ALLOCATORS.iter().any(|name| module.binary.name.starts_with(name)),
+        })
+    }
+
+    pub fn runtime(&self, binary: BinaryId) -> Option<&Runtime> {
+        self.entries.get(&binary)?.python.as_ref()?.as_ref().ok()
+    }
+
+    pub fn is_interpreter_loop(&self, binary: BinaryId, address: u64) -> bool {
+        self.runtime(binary)
+            .is_some_and(|runtime| runtime.loop_code.iter().any(|code| code.contains(&address)))
+    }
+
+    /// The code from inside which a step marker does not count.
+    pub fn nesting_code(&self, binary: BinaryId) -> impl Iterator<Item = &Range<u64>> {
+        let functions = self.entries.get(&binary).into_iter().flat_map(|entry| &entry.plan);
+        functions.filter_map(|function| function.nested_under.as_ref())
+    }
+}

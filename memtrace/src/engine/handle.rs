@@ -1,0 +1,160 @@
+//! Applies each event to its process.
+
+use memtrace_ebpf::event::{COPIED_STACK, Call, Header, StackCopy, mapping};
+
+use super::Engine;
+use crate::blocks::Owner;
+use crate::clock::StepSource;
+use crate::probes::events::Event;
+use crate::probes::table::{Role, TABLE};
+use crate::series::MemoryKind;
+use crate::stacks::store::StackId;
+use crate::stacks::unwind::{NativeFrame, Words};
+
+/// pymalloc's arenas, up to CPython 3.9 and from 3.10 on.
+const ARENA_BYTES: [u64; 2] = [256 << 10, 1 << 20];
+/// Bounds the tables that are keyed by thread, in a job that keeps starting threads.
+const MOST_REMEMBERED_THREADS: usize = 1 << 16;
+
+fn memory_of(header: &Header) -> MemoryKind {
+    TABLE.get(usize::from(header.row)).and_then(|row| row.memory()).unwrap_or(MemoryKind::Heap)
+}
+
+impl Engine {
+    pub(super) fn handle(&mut self, header: &Header, event: Event) {
+        // A probe also fires in a vfork child, which is not one of ours.
+        let Some(process) = self.running.get_mut(&header.pid) else { return };
+        let (blocks, image) = (&mut process.blocks, &mut process.image);
+        match event {
+            Event::Free(release) => {
+                process.traps += 1;
+                blocks.free(&mut self.tracks, memory_of(header), release.address, header.detail);
+            }
+            Event::FreeBegins(release) => {
+                blocks.begin_free(header.tid, memory_of(header), release.address, header.detail)
+            }
+            Event::Allocate(call) => self.allocate(call),
+            Event::Map(call) => self.map(call),
+            Event::UnmapBegins(unmapped) => {
+                let range = unmapped.address..unmapped.address.saturating_add(unmapped.size);
+                let modules = image.unwinder.modules();
+                image.modules_changed |=
+                    modules.iter().any(|it| it.addresses.start < range.end && range.start < it.addresses.end);
+                blocks.begin_unmap(header.tid, range);
+            }
+            Event::Settle { took_place } => match blocks.settle(&mut self.tracks, header.tid, took_place) {
+                Some(track) if image.unmapped.len() < MOST_REMEMBERED_THREADS => {
+                    image.unmapped.insert(header.tid, self.tracks.owner(track).memory);
+                }
+                Some(_) => image.unmapped.clear(),
+                None => _ = image.unmapped.remove(&header.tid),
+            },
+            Event::Step(call) => self.mark_step(call),
+            Event::Output { nanoseconds, text } => {
+                let StepSource::Output(pattern) = &self.settings.step_source else { return };
+                let (ticker, seconds) = (process.ticker, self.steps.seconds_at(nanoseconds));
+                for number in process.output[usize::from(header.row == 2)].feed(text, pattern) {
+                    self.tick(ticker, "output", number, seconds);
+                }
+            }
+            Event::StackCopy(copy, pages) => self.learn_stack(copy, Words::of(copy, pages)),
+            Event::PythonStack { hash, frames } => {
+                if let Some(interpreter) = &mut image.interpreter {
+                    image
+                        .python_stacks
+                        .insert(hash, self.python_stacks.intern(interpreter.frames(&image.memory, frames)));
+                }
+            }
+            Event::Fork => process.may_have_new_children = true,
+            Event::CodeMapped => image.modules_changed = true,
+            Event::Exec => self.begin_after_exec(header.pid),
+        }
+    }
+
+    fn learn_stack(&mut self, copy: &StackCopy, words: Words) {
+        self.refresh_modules(copy.header.pid);
+        let Some(process) = self.running.get_mut(&copy.header.pid) else { return };
+        let stack = self.known_stacks.find(copy.root_key, words).unwrap_or_else(|| {
+            let unwound = process.image.unwinder.unwind(copy, words, &mut self.unwind_cache);
+            let is_cut = matches!(unwound.frames.last(), Some(NativeFrame::Cut(_)));
+            let stack = self.native_stacks.intern(unwound.frames);
+            self.is_cut.resize(self.is_cut.len().max(stack.0 as usize + 1), false);
+            self.is_cut[stack.0 as usize] = is_cut;
+            let publish = |key, node| self.kernel.stack_tree.set(key, node);
+            self.known_stacks.learn(copy.root_key, words, &unwound.slots, stack, publish);
+            stack
+        });
+        process.image.copied.insert(copy.header.tid, stack);
+    }
+
+    /// Who made a call, if its process is traced.
+    fn owner(&mut self, call: &Call, memory: MemoryKind, row: u16) -> Option<Owner> {
+        let process = self.running.get_mut(&call.header.pid)?;
+        let native = match call.header.detail {
+            COPIED_STACK => process.image.copied.remove(&call.header.tid).unwrap_or_default(),
+            known => StackId(known),
+        };
+        if native == StackId::EMPTY {
+            self.quality.stacks_skipped += 1;
+        } else {
+            self.quality.stacks_taken += 1;
+            self.quality.incomplete_stacks += u64::from(self.is_cut.get(native.0 as usize) == Some(&true));
+        }
+        let python = process.image.python_stacks.get(&call.python).copied().unwrap_or_default();
+        Some(Owner { process: process.index() as u32, memory, row, native, python })
+    }
+
+    fn allocate(&mut self, call: &Call) {
+        let owner = self.owner(call, memory_of(&call.header), call.header.row);
+        let Some((owner, process)) = owner.zip(self.running.get_mut(&call.header.pid)) else { return };
+        process.traps += 2;
+        let track = self.tracks.find(owner);
+        process.blocks.allocate(&mut self.tracks, owner.memory, call.address, call.size, track);
+    }
+
+    fn map(&mut self, call: &Call) {
+        let Some(mut owner) = self.owner(call, MemoryKind::Mapping, Owner::SYSCALL) else { return };
+        let is_arena = call.header.row == mapping::PRIVATE
+            && ARENA_BYTES.contains(&call.size)
+            && self.is_from_interpreter(owner.native);
+        let Some(process) = self.running.get_mut(&call.header.pid) else { return };
+        match call.header.row {
+            // An arena serves every line, so the one that happened to need it is not to blame.
+            _ if is_arena => {
+                (owner.memory, owner.native, owner.python) =
+                    (MemoryKind::Python, StackId::EMPTY, StackId::EMPTY)
+            }
+            mapping::SHARED => owner.memory = MemoryKind::Shared,
+            mapping::FILE => owner.memory = MemoryKind::File,
+            mapping::MOVED => {
+                owner.memory = process.image.unmapped.remove(&call.header.tid).unwrap_or(owner.memory)
+            }
+            _ => {}
+        }
+        let track = self.tracks.find(owner);
+        process.blocks.map(&mut self.tracks, call.address..call.address.saturating_add(call.size), track);
+    }
+
+    fn is_from_interpreter(&self, stack: StackId) -> bool {
+        let caller_of_mmap = self.native_stacks.frames(stack).nth(1);
+        matches!(caller_of_mmap, Some(NativeFrame::Code(binary, _)) if self.catalogue.runtime(*binary).is_some())
+    }
+
+    fn mark_step(&mut self, call: &Call) {
+        let Some(Role::StepMarker { clock, .. }) =
+            TABLE.get(usize::from(call.header.row)).map(|row| row.role)
+        else {
+            return;
+        };
+        let Some(owner) = self.owner(call, MemoryKind::Heap, call.header.row) else { return };
+        let is_nested = self.native_stacks.frames(owner.native).any(|frame| match frame {
+            NativeFrame::Code(binary, address) => {
+                self.catalogue.nesting_code(*binary).any(|code| code.contains(address))
+            }
+            NativeFrame::Cut(_) => false,
+        });
+        if let Some(process) = self.running.get(&call.header.pid).filter(|_| !is_nested) {
+            self.tick(process.ticker, clock, None, self.steps.seconds_at(call.size));
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Drives one watch: takes the kernel's events and the passing time, and gives an [`Observation`].
+
+mod catalogue;
+mod cost;
+mod handle;
+mod naming;
+mod observe;
+mod steps;
+mod traced;
+mod upkeep;
+
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+pub use self::catalogue::Catalogue;
+use self::steps::Steps;
+use self::traced::Traced;
+use crate::blocks::Tracks;
+use crate::clock::StepSource;
+use crate::probes::events;
+use crate::probes::kernel::{Kernel, Ring};
+use crate::series::{Level, Observation, ObservedProcess, Quality, Timeline};
+use crate::stacks::known::KnownStacks;
+use crate::stacks::python::PythonFrame;
+use crate::stacks::store::Store;
+use crate::stacks::unwind::{self, NativeFrame};
+use crate::target::source::FileView;
+use crate::target::{Pid, Target};
+
+/// The ring holds about half a second of the busiest job's events.
+const POLL: Duration = Duration::from_millis(5);
+const UPKEEP_SECONDS: f64 = 0.02;
+/// Upkeep gets its turn after this many events, even if more are waiting.
+const MOST_EVENTS_A_TURN: usize = 200_000;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub step_source: StepSource,
+    pub follow_children: bool,
+    pub allow_return_probes: bool,
+    pub duration: Option<Duration>,
+    pub steps: Option<u64>,
+    /// The start of the command, from which the wait for the first step counts.
+    pub launched: Instant,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Status {
+    pub seconds: f64,
+    pub steps: u64,
+    pub processes: usize,
+    pub calls: u64,
+    pub outstanding: Level,
+    pub lost_events: u64,
+}
+
+pub struct Engine {
+    settings: Settings,
+    kernel: Kernel,
+    catalogue: Catalogue,
+    steps: Steps,
+    timeline: Timeline,
+    tracks: Tracks,
+    running: FxHashMap<Pid, Traced>,
+    /// Every process of the watch, with its view of the file system.
+    processes: Vec<(ObservedProcess, Option<FileView>)>,
+    /// Children that are not traced yet, and when they were first seen.
+    newborn: FxHashMap<Pid, f64>,
+    native_stacks: Store<NativeFrame>,
+    python_stacks: Store<PythonFrame>,
+    /// By the number of each native stack that was unwound: whether it is cut short.
+    is_cut: Vec<bool>,
+    known_stacks: KnownStacks,
+    unwind_cache: unwind::Cache,
+    address_spaces: u64,
+    quality: Quality,
+    /// The probe time and the running time of the processes that have ended.
+    past_cost: cost::Cost,
+    notes: Vec<String>,
+    last_upkeep: f64,
+    last_measurement: f64,
+    closers: Vec<std::thread::JoinHandle<()>>,
+}
+
+impl Engine {
+    pub fn new(kernel: Kernel, settings: Settings) -> anyhow::Result<Self> {
+        Ok(Self {
+            catalogue: Catalogue::new(steps::markers(&settings.step_source)),
+            steps: Steps::new(&settings.step_source)?,
+            settings,
+            kernel,
+            timeline: Timeline::default(),
+            tracks: Tracks::default(),
+            running: FxHashMap::default(),
+            processes: Vec::new(),
+            newborn: FxHashMap::default(),
+            native_stacks: Store::default(),
+            python_stacks: Store::default(),
+            is_cut: Vec::new(),
+            known_stacks: KnownStacks::default(),
+            unwind_cache: unwind::Cache::default(),
+            address_spaces: 0,
+            quality: Quality::default(),
+            past_cost: cost::Cost::default(),
+            notes: Vec::new(),
+            last_upkeep: 0.0,
+            last_measurement: 0.0,
+            closers: Vec::new(),
+        })
+    }
+
+    /// Watches until a limit is reached, every process has ended, or `go_on` says no.
+    pub fn watch(
+        mut self,
+        mut ring: Ring,
+        targets: Vec<Target>,
+        mut go_on: impl FnMut(&dyn Fn() -> Status) -> bool,
+    ) -> anyhow::Result<Observation> {
+        // Libraries are read before the first probe is on, so that the ring does not fill meanwhile.
+        targets.iter().for_each(|target| self.catalogue.prepare(target));
+        self.steps.start();
+        for target in targets {
+            self.adopt(target, 0.0)?;
+        }
+        loop {
+            let is_due = self.steps.now() - self.last_upkeep >= UPKEEP_SECONDS;
+            // Once the ring is empty, all events of the processes that had ended by now are in.
+            let ended = if is_due { self.ended_processes() } else { Vec::new() };
+            let is_last = !go_on(&|| self.status());
+            let is_empty = self.drain(&mut ring);
+            if is_last || self.has_enough_steps() {
+                break;
+            }
+            self.tick_by_time();
+            if is_due {
+                self.upkeep(if is_empty { &ended } else { &[] });
+            }
+            let is_time_up =
+                self.settings.duration.is_some_and(|most| self.steps.now() >= most.as_secs_f64());
+            if is_time_up || (self.running.is_empty() && self.newborn.is_empty()) {
+                break;
+            }
+            if is_empty {
+                std::thread::sleep(POLL);
+            }
+        }
+        drop(ring);
+        Ok(self.finish())
+    }
+
+    /// Whether it got to the end of the ring.
+    fn drain(&mut self, ring: &mut Ring) -> bool {
+        for _ in 0..MOST_EVENTS_A_TURN {
+            let Some(record) = ring.next() else { return true };
+            let Some((header, event)) = events::decode(&record) else { continue };
+            let steps_before = self.steps.clock.steps();
+            self.handle(header, event);
+            if self.steps.clock.steps() != steps_before && self.has_enough_steps() {
+                break;
+            }
+        }
+        false
+    }
+
+    fn has_enough_steps(&self) -> bool {
+        self.settings.steps.is_some_and(|wanted| self.steps.clock.progress(self.steps.now()) >= wanted)
+    }
+
+    fn status(&self) -> Status {
+        Status {
+            seconds: self.steps.now(),
+            steps: self.steps.clock.steps(),
+            processes: self.running.len(),
+            calls: self.quality.stacks_taken + self.quality.stacks_skipped,
+            outstanding: self.tracks.total(),
+            lost_events: self.quality.lost_events,
+        }
+    }
+
+    fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! One running process under watch: its probes, its code and its interpreter.
+
+use std::io;
+
+use memtrace_ebpf::settings::Process;
+use rustc_hash::FxHashMap;
+
+use super::Catalogue;
+use crate::blocks::Blocks;
+use crate::clock::{Lines, Ticker};
+use crate::probes::links::{Attacher, Exits, Links};
+use crate::series::MemoryKind;
+use crate::stacks::python::{Interpreter, Unsupported};
+use crate::stacks::store::StackId;
+use crate::stacks::unwind::Unwinder;
+use crate::target::Target;
+use crate::target::memory::Memory;
+use crate::target::modules::{BinaryId, Module};
+
+pub struct Traced {
+    pub target: Target,
+    pub ticker: Ticker,
+    pub blocks: Blocks,
+    pub image: Image,
+    /// Its stdout and stderr.
+    pub output: [Lines; 2],
+    pub may_have_new_children: bool,
+    /// Probes hit so far.
+    pub traps: u64,
+    pub cpu_seconds_before: f64,
+    pub cpu_seconds: f64,
+}
+
+/// All that an exec makes void.
+pub struct Image {
+    pub memory: Memory,
+    pub unwinder: Unwinder,
+    pub address_space: u64,
+    pub modules_changed: bool,
+    pub interpreter: Option<Interpreter>,
+    pub python_stacks: FxHashMap<u64, StackId>,
+    /// The stack that each thread has just sent a copy of.
+    pub copied: FxHashMap<u32, StackId>,
+    /// The kind of the mapping that each thread has just given up, for `mremap`.
+    pub unmapped: FxHashMap<u32, MemoryKind>,
+    pub exits: Exits,
+    pub links: Links,
+    probed: Vec<BinaryId>,
+}
+
+impl Image {
+    pub fn new(target: &Target, address_space: u64, exits: Exits) -> io::Result<Self> {
+        Ok(Self {
+            memory: Memory::open(target)?,
+            unwinder: Unwinder::default(),
+            address_space,
+            modules_changed: true,
+            interpreter: None,
+            python_stacks: FxHashMap::default(),
+            copied: FxHashMap::default(),
+            unmapped: FxHashMap::default(),
+            exits,
+            links: Links::default(),
+            probed: Vec::new(),
+        })
+    }
+
+    pub fn settings(&self, wants_output: bool) -> Process {
+        let python = self.interpreter.as_ref().map(|interpreter| interpreter.walk).unwrap_or_default();
+        Process { address_space: self.address_space, wants_output: wants_output.into(), python }
+    }
+
+    /// Connects to the interpreter once it has started, and says whether it just did.
+    pub fn connect_interpreter(&mut self, catalogue: &mut Catalogue) -> Result<bool, Unsupported> {
+        let modules = self.unwinder.modules();
+        for module in modules.iter().filter(|_| self.interpreter.is_none()).collect::<Vec<_>>() {
+            if let Some(runtime) = &catalogue.entry(module).python {
+                let main = modules.iter().find(|module| module.is_main);
+                self.interpreter =
+                    runtime.as_ref().map_err(Clone::clone)?.connect(&self.memory, module.bias, main)?;
+                if self.interpreter.is_some() {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+}
+
+impl Traced {
+    pub fn index(&self) -> usize {
+        self.ticker.process
+    }
+
+    /// Probes the modules that have none yet, and returns them.
+    pub fn probe_new_modules(
+        &mut self,
+        catalogue: &mut Catalogue,
+        attacher: &mut Attacher,
+    ) -> Vec<(Module, io::Result<()>)> {
+        let image = &mut self.image;
+        let modules = image.unwinder.modules();
+        // Go moves its stacks, and crashes on a return address that it does not know.
+        if image.exits == Exits::ReturnProbes && modules.iter().any(|module| module.binary.is_go) {
+            (image.exits, image.links) = (Exits::RetInstructions, Links::default());
+            image.probed.clear();
+        }
+        let mut outcomes = Vec::new();
+        for module in modules {
+            if !image.probed.contains(&module.id) {
+                image.probed.push(module.id);
+                let plan = &catalogue.entry(module).plan;
+                let links =
+                    attacher.attach_plan(plan, &module.binary.open_path(), self.target.pid, image.exits);
+                outcomes.push((module.clone(), links.map(|links| image.links.absorb(links))));
+            }
+        }
+        outcomes
+    }
+}

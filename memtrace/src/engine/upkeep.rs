@@ -1,0 +1,246 @@
+//! Keeps the watch in step with the job: new children, new libraries, processes that end.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use memtrace_ebpf::settings::counter;
+
+use super::Engine;
+use super::traced::{Image, Traced};
+use crate::blocks::Blocks;
+use crate::clock::{StepSource, Ticker};
+use crate::probes::links::Exits;
+use crate::series::ObservedProcess;
+use crate::stacks::python::Unsupported;
+use crate::target::modules::Module;
+use crate::target::source::FileView;
+use crate::target::{Pid, Target, TargetError};
+
+/// Most children are gone by then, and a vfork child no longer shares its parent's memory.
+const CHILD_AGE_SECONDS: f64 = 0.1;
+const MEASURE_EVERY_SECONDS: f64 = 0.1;
+/// For all processes together, since a measurement holds the target's mmap lock.
+const MEASURE_FOR: Duration = Duration::from_millis(1);
+
+impl Engine {
+    pub(super) fn adopt(&mut self, target: Target, since: f64) -> Result<()> {
+        let pid = target.pid;
+        if self.running.contains_key(&pid) {
+            return Ok(());
+        }
+        let record = ObservedProcess { pid, parent: target.parent(), since, ..ObservedProcess::default() };
+        let image = match self.new_image(&target) {
+            Ok(image) => image,
+            Err(_) if target.has_ended() => return Ok(()),
+            Err(error) => bail!(TargetError::Unreadable(pid, error)),
+        };
+        let cpu_seconds = target.cpu_seconds().unwrap_or(0.0);
+        let process = Traced {
+            target,
+            ticker: Ticker { rank: 0, process: self.processes.len() },
+            blocks: Blocks::default(),
+            image,
+            output: Default::default(),
+            may_have_new_children: true,
+            traps: 0,
+            cpu_seconds_before: cpu_seconds,
+            cpu_seconds,
+        };
+        self.processes.push((record, None));
+        self.running.insert(pid, process);
+        self.begin_program(pid)
+    }
+
+    fn new_image(&mut self, target: &Target) -> std::io::Result<Image> {
+        // A process can install a seccomp filter at any time, so an unsafe kernel gets no return probes at all.
+        let is_safe = self.kernel.features.safe_return_probes && !target.has_shadow_stack();
+        let exits = if is_safe && self.settings.allow_return_probes {
+            Exits::ReturnProbes
+        } else {
+            Exits::RetInstructions
+        };
+        self.address_spaces += 1;
+        Image::new(target, self.address_spaces, exits)
+    }
+
+    /// Describes the program that a process runs now, and puts probes on it.
+    fn begin_program(&mut self, pid: Pid) -> Result<()> {
+        let Some(process) = self.running.get_mut(&pid) else { return Ok(()) };
+        let (record, files) = &mut self.processes[process.ticker.process];
+        (record.command, record.rank) = (process.target.command(), process.target.rank());
+        *files = FileView::of(&process.target);
+        process.ticker.rank = record.rank.unwrap_or(0);
+        process.may_have_new_children = true;
+        // Events are on before the mappings are read, so that no library slips in between.
+        self.publish_settings(pid);
+        self.refresh_modules(pid);
+        self.connect_interpreter(pid);
+        self.probe_new_modules(pid)
+    }
+
+    pub(super) fn begin_after_exec(&mut self, pid: Pid) {
+        let Some(mut process) = self.running.remove(&pid) else { return };
+        process.blocks.clear(&mut self.tracks);
+        // Two links on one function would count each call twice, so the old ones close first.
+        if let Ok(image) = self.new_image(&process.target) {
+            process.image = image;
+        }
+        self.running.insert(pid, process);
+        if let Err(error) = self.begin_program(pid) {
+            self.note(format!("{error}."));
+        }
+    }
+
+    fn publish_settings(&mut self, pid: Pid) {
+        let wants_output = matches!(self.settings.step_source, StepSource::Output(_));
+        if self
+            .running
+            .get(&pid)
+            .is_some_and(|process| !self.kernel.trace(pid, process.image.settings(wants_output)))
+        {
+            self.note("the job has more processes than memtrace can trace; attach to a part of it.".into());
+        }
+    }
+
+    pub(super) fn refresh_modules(&mut self, pid: Pid) {
+        let Some(process) = self.running.get_mut(&pid).filter(|process| process.image.modules_changed) else {
+            return;
+        };
+        process.image.modules_changed = false;
+        let modules = self.catalogue.binaries.modules_of(&process.target);
+        if modules.is_empty() {
+            return;
+        }
+        let is_kept = |old: &Module| modules.iter().any(|new| (new.id, new.bias) == (old.id, old.bias));
+        let code_was_unloaded = !process.image.unwinder.modules().iter().all(is_kept);
+        process.image.unwinder.set_modules(modules);
+        if code_was_unloaded {
+            // Known stacks may now mean other code.
+            self.address_spaces += 1;
+            process.image.address_space = self.address_spaces;
+            self.publish_settings(pid);
+        }
+    }
+
+    fn connect_interpreter(&mut self, pid: Pid) {
+        match self.running.get_mut(&pid).map(|process| process.image.connect_interpreter(&mut self.catalogue))
+        {
+            Some(Ok(true)) => self.publish_settings(pid),
+            Some(Err(Unsupported(name))) => {
+                self.note(format!(
+                    "{name} is not CPython 3.8 to 3.14 with a GIL, so its stacks are native only."
+                ));
+            }
+            _ => {}
+        }
+    }
+
+    fn probe_new_modules(&mut self, pid: Pid) -> Result<()> {
+        let Some(process) = self.running.get_mut(&pid) else { return Ok(()) };
+        let outcomes = process.probe_new_modules(&mut self.catalogue, &mut self.kernel.attacher);
+        if process.target.has_ended() {
+            return Ok(());
+        }
+        for (module, outcome) in outcomes {
+            let (entry, name) = (self.catalogue.entry(&module), &module.binary.name);
+            self.steps.clock.has_source |= entry.plan.iter().any(|function| function.row.memory().is_none());
+            if entry.is_other_allocator {
+                self.note(format!(
+                    "the job uses {name}, whose blocks are seen only as the mappings that hold them."
+                ));
+            }
+            if let Err(error) = outcome {
+                bail!("cannot probe {name} in process {pid}: {error}; `memtrace doctor {pid}` may say why");
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn ended_processes(&self) -> Vec<Pid> {
+        self.running
+            .values()
+            .filter(|process| process.target.has_ended())
+            .map(|process| process.target.pid)
+            .collect()
+    }
+
+    pub(super) fn upkeep(&mut self, ended: &[Pid]) {
+        let now = self.steps.now();
+        self.count_losses();
+        self.last_upkeep = now;
+        self.follow_children(now);
+        ended.iter().for_each(|pid| self.retire(*pid, now));
+        for pid in self.running.keys().copied().collect::<Vec<_>>() {
+            self.refresh_modules(pid);
+            self.connect_interpreter(pid);
+            if let Err(error) = self.probe_new_modules(pid) {
+                self.note(format!("{error}."));
+            }
+        }
+        if now - self.last_measurement >= MEASURE_EVERY_SECONDS {
+            self.last_measurement = now;
+            self.measure_processes();
+        }
+        self.closers.retain(|closer| !closer.is_finished());
+        self.kernel.flush_log();
+    }
+
+    pub(super) fn count_losses(&mut self) {
+        let lost = self.kernel.counters.get(counter::LOST_EVENTS);
+        if std::mem::replace(&mut self.quality.lost_events, lost) < lost {
+            self.timeline.mark_loss(self.last_upkeep);
+        }
+    }
+
+    fn follow_children(&mut self, now: f64) {
+        if !self.settings.follow_children {
+            return;
+        }
+        let parents = self
+            .running
+            .values_mut()
+            .filter_map(|it| std::mem::take(&mut it.may_have_new_children).then_some(&it.target));
+        for child in parents.flat_map(Target::children).collect::<Vec<_>>() {
+            if !self.running.contains_key(&child) {
+                self.newborn.entry(child).or_insert(now);
+            }
+        }
+        let grown: Vec<_> = self.newborn.extract_if(|_, seen| now - *seen >= CHILD_AGE_SECONDS).collect();
+        let mut grown: Vec<Target> =
+            grown.into_iter().filter_map(|(pid, _)| Target::open(pid).ok()).collect();
+        grown.sort_by_key(|target| target.pid);
+        for target in grown {
+            if let Err(error) = self.adopt(target, now) {
+                self.note(format!("{error}."));
+            }
+        }
+    }
+
+    fn measure_processes(&mut self) {
+        let share = MEASURE_FOR / self.running.len().max(1) as u32;
+        for Traced { target, blocks, image, cpu_seconds, .. } in self.running.values_mut() {
+            *cpu_seconds = target.cpu_seconds().unwrap_or(*cpu_seconds);
+            let deadline = Instant::now() + share;
+            let in_time =
+                |range: &_| (Instant::now() < deadline).then(|| image.memory.resident_bytes(range))?;
+            blocks.measure_mappings(&mut self.tracks, in_time);
+        }
+    }
+
+    fn retire(&mut self, pid: Pid, now: f64) {
+        let Some(mut process) = self.running.remove(&pid) else { return };
+        self.kernel.stop_tracing(pid);
+        self.past_cost = self.past_cost + self.cost_of(&process, now);
+        let (record, _) = &mut self.processes[process.index()];
+        (record.until, record.old_frees) = (Some(now), process.blocks.old_frees());
+        if self.running.is_empty() && self.newborn.is_empty() {
+            // The watch ends here, and what the job left behind is worth reporting.
+            process.blocks.count_live(&mut self.tracks);
+        } else {
+            process.blocks.clear(&mut self.tracks);
+        }
+        // Closing waits for the kernel, and the ring would fill meanwhile.
+        let links = process.image.links;
+        self.closers.extend(std::thread::Builder::new().spawn(move || drop(links)));
+    }
+}

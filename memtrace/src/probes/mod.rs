@@ -1,0 +1,11 @@
+//! Puts the eBPF programs into the kernel and onto a target's functions, and reads their events.
+
+mod btf;
+pub mod events;
+pub mod features;
+pub mod kernel;
+pub mod links;
+mod multi;
+mod placement;
+pub mod plan;
+pub mod table;

@@ -1,0 +1,129 @@
+//! Chooses the instructions that carry probes.
+//!
+//! The kernel emulates a few instructions. Any other it single-steps, which costs seven times as much.
+
+use std::ops::Range;
+
+use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register};
+use memtrace_ebpf::recipe::{Recipe, flag};
+
+use crate::elf::Binary;
+use crate::elf::code::jump_target;
+
+const ARGUMENTS: [Register; 4] = [Register::RDI, Register::RSI, Register::RDX, Register::RCX];
+const LONGEST_PROLOGUE: usize = 16;
+const MOST_CONTINUATIONS: usize = 16;
+
+/// The first emulated instruction that every relevant call reaches exactly once, with the stack and
+/// the recipe's arguments as they were at the entry. `None` if there is none.
+pub fn emulated_entry(function: &[Instruction], recipe: Recipe) -> Option<u64> {
+    let argument = |position: u8| ARGUMENTS.get(usize::from(position)).copied();
+    let positions = [recipe.size, recipe.count, recipe.old_block, recipe.out_pointer];
+    let mut needed: Vec<Register> = positions.into_iter().filter_map(argument).collect();
+    needed.extend([Register::RSP, Register::RBP]);
+    let optional_block = argument(recipe.old_block).filter(|_| recipe.has(flag::FREES_AT_ONCE));
+    let mut factory = InstructionInfoFactory::new();
+    for (index, instruction) in function.iter().enumerate().take(LONGEST_PROLOGUE) {
+        if index > 0 && function.iter().any(|other| jump_target(other) == Some(instruction.ip())) {
+            return None;
+        }
+        // `free(NULL)` is common and need not trap.
+        let previous = index.checked_sub(1).map(|previous| &function[previous]);
+        if previous.zip(optional_block).is_some_and(|(test, block)| leaves_on_null(test, instruction, block))
+        {
+            continue;
+        }
+        if is_emulated(instruction) {
+            return Some(instruction.ip());
+        }
+        let overwrites_needed = factory.info(instruction).used_registers().iter().any(|used| {
+            let reads_only = matches!(used.access(), OpAccess::Read | OpAccess::CondRead);
+            !reads_only && needed.contains(&used.register().full_register())
+        });
+        if overwrites_needed || instruction.flow_control() != FlowControl::Next {
+            return None;
+        }
+    }
+    None
+}
+
+fn leaves_on_null(test: &Instruction, branch: &Instruction, block: Register) -> bool {
+    let tests_block =
+        test.mnemonic() == Mnemonic::Test && [test.op0_register(), test.op1_register()] == [block; 2];
+    tests_block && branch.mnemonic() == Mnemonic::Je
+}
+
+/// As in the kernel's `branch_setup_xol_ops` and `push_setup_xol_ops` (Linux 4.16 on).
+fn is_emulated(instruction: &Instruction) -> bool {
+    match instruction.code() {
+        Code::Push_r64 => instruction.len() == 1 || instruction.op0_register() >= Register::R8,
+        Code::Nopd => instruction.len() == 1,
+        Code::Call_rel32_64 | Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => true,
+        _ => instruction.is_jcc_short_or_near(),
+    }
+}
+
+/// The `ret` instructions by which `function` can return, those of its tail calls included.
+pub fn returns(binary: &Binary, function: &Range<u64>) -> Vec<u64> {
+    let mut pieces = vec![function.clone()];
+    let mut next = 0;
+    while next < pieces.len().min(MOST_CONTINUATIONS) {
+        for piece in binary.continuations(&pieces[next]) {
+            if !pieces.contains(&piece) {
+                pieces.push(piece);
+            }
+        }
+        next += 1;
+    }
+    let instructions = pieces.iter().flat_map(|piece| binary.instructions(piece));
+    instructions.filter(|instruction| instruction.code() == Code::Retnq).map(|ret| ret.ip()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::elf::code::decode;
+    use crate::probes::table::TABLE;
+
+    const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
+    const PUSH_RBX: &[u8] = &[0x53];
+    const PUSH_R12: &[u8] = &[0x41, 0x54];
+    const TEST_RDI: &[u8] = &[0x48, 0x85, 0xff];
+    const JE_FAR: &[u8] = &[0x74, 0x70];
+    const XOR_EDI: &[u8] = &[0x31, 0xff];
+    const XOR_ESI: &[u8] = &[0x31, 0xf6];
+    const SUB_RSP: &[u8] = &[0x48, 0x83, 0xec, 0x18];
+    const RET: &[u8] = &[0xc3];
+
+    fn place(name: &str, code: &[&[u8]]) -> Option<u64> {
+        let row = TABLE.iter().find(|row| row.name.matches(name)).unwrap();
+        emulated_entry(&decode(&code.concat(), 0), row.recipe)
+    }
+
+    #[test]
+    fn the_first_emulated_instruction_is_taken() {
+        assert_eq!(place("malloc", &[PUSH_R12, PUSH_RBX]), Some(0));
+        assert_eq!(place("malloc", &[ENDBR64, PUSH_RBX]), Some(4));
+        assert_eq!(place("malloc", &[XOR_ESI, PUSH_RBX]), Some(2));
+    }
+
+    #[test]
+    fn only_free_may_skip_its_null_check() {
+        assert_eq!(place("free", &[TEST_RDI, JE_FAR, PUSH_RBX]), Some(5));
+        assert_eq!(place("realloc", &[TEST_RDI, JE_FAR, PUSH_RBX]), Some(3));
+    }
+
+    #[test]
+    fn a_changed_argument_or_stack_rules_out_what_follows() {
+        assert_eq!(place("malloc", &[XOR_EDI, PUSH_RBX]), None);
+        assert_eq!(place("calloc", &[XOR_ESI, PUSH_RBX]), None);
+        assert_eq!(place("malloc", &[SUB_RSP, PUSH_RBX]), None);
+        assert_eq!(place("malloc", &[RET, PUSH_RBX]), None);
+    }
+
+    #[test]
+    fn an_instruction_in_a_loop_is_not_taken() {
+        let back_to_the_push = &[0xeb, 0xfd];
+        assert_eq!(place("malloc", &[ENDBR64, PUSH_RBX, back_to_the_push]), None);
+    }
+}

@@ -1,0 +1,100 @@
+//! Folds a stack of ninety frames into the few that say something.
+
+use std::borrow::Borrow;
+
+use crate::series::{Frame, Language, Origin};
+use crate::verdicts::leading_frame;
+
+/// Dispatchers, wrappers and containers, which every stack has.
+const NOISE: [&str; 30] = [
+    "std::",
+    "__gnu_cxx::",
+    "pybind11::",
+    "c10::impl::",
+    "c10::Dispatcher",
+    "c10::KernelFunction",
+    "c10::intrusive_ptr",
+    "c10::make_intrusive",
+    "c10::DefaultCPUAllocator",
+    "at::_ops::",
+    "at::detail::",
+    "at::(anonymous namespace)::",
+    "at::cpu::",
+    "at::compositeexplicitautograd",
+    "at::TensorIterator",
+    "torch::autograd::VariableType::",
+    "torch::ADInplaceOrView::",
+    "torch::autograd::THPVariable_",
+    "torch::autograd::Engine::",
+    "torch::autograd::python::",
+    "_PyEval_",
+    "_PyObject_",
+    "PyObject_Call",
+    "PyObject_Vectorcall",
+    "_PyFunction_",
+    "PyVectorcall_",
+    "_PyVectorcall_",
+    "cfunction_",
+    "method_vectorcall",
+    "slot_",
+];
+/// How many frames to keep at each end of a chain.
+const OUTER_FRAMES: usize = 3;
+const INNER_FRAMES: usize = 2;
+
+fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// `train.py:33`, or the function where there is no line.
+pub fn place(frame: &Frame) -> String {
+    match (&frame.file, frame.line) {
+        (Some(file), Some(line)) => format!("{}:{line}", base_name(file)),
+        _ => name(frame),
+    }
+}
+
+pub fn site(frames: &[impl Borrow<Frame>]) -> Option<String> {
+    let telling = || frames.iter().skip(1).map(Borrow::borrow).find(|frame| !is_noise(frame));
+    leading_frame(frames).map(|index| frames[index].borrow()).or_else(telling).map(place)
+}
+
+/// The function without its template arguments, or the address where it has no name.
+pub fn name(frame: &Frame) -> String {
+    let Some(function) = &frame.function else {
+        return frame
+            .module
+            .as_ref()
+            .map_or("?".into(), |module| format!("{module}+{:#x}", frame.offset.unwrap_or(0)));
+    };
+    if frame.language == Language::Python || function.contains("operator<") || function.starts_with('<') {
+        return function.clone();
+    }
+    let mut depth = 0usize;
+    let outside_brackets = function.chars().filter(|letter| {
+        let before = depth;
+        depth = (depth + usize::from(*letter == '<')).saturating_sub(usize::from(*letter == '>'));
+        before == 0 && depth == 0
+    });
+    outside_brackets.collect::<String>().replace("(anonymous namespace)::", "")
+}
+
+fn is_noise(frame: &Frame) -> bool {
+    let is_plumbing = |function: &String| NOISE.iter().any(|start| function.starts_with(start));
+    frame.origin != Origin::User && frame.function.as_ref().is_none_or(is_plumbing)
+}
+
+/// What `frames` (innermost first) called on the way to the allocator, outermost first.
+pub fn chain(frames: &[Frame]) -> Vec<String> {
+    let of = |language| frames.iter().filter(move |frame| frame.language == language && !is_noise(frame));
+    let innermost_python = frames.iter().position(|frame| frame.language == Language::Python);
+    let native = frames[..innermost_python.unwrap_or(frames.len())].iter().filter(|frame| !is_noise(frame));
+    let mut names: Vec<String> = native.rev().map(name).collect();
+    names.dedup();
+    if names.len() > OUTER_FRAMES + INNER_FRAMES + 1 {
+        names.splice(OUTER_FRAMES..names.len() - INNER_FRAMES, ["…".to_owned()]);
+    }
+    let library_line =
+        of(Language::Python).next().map(|frame| format!("{} in {}", place(frame), name(frame)));
+    library_line.into_iter().chain(names).collect()
+}

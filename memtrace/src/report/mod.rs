@@ -1,0 +1,216 @@
+//! The report: one model, written as JSON or as text. `docs/reference.md` describes its fields.
+
+mod fold;
+pub mod text;
+pub mod units;
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+use crate::series::{Frame, History, Level, MemoryKind, Observation, ObservedProcess, Quality, Tally, Track};
+use crate::verdicts::{self, Judgement, Outcome, Test, Verdict};
+
+const SCHEMA: u32 = 1;
+
+#[derive(Serialize)]
+pub struct Report {
+    schema: u32,
+    steps: Steps,
+    seconds: f64,
+    /// The watch was too short for any verdict.
+    too_short: bool,
+    processes: Vec<ObservedProcess>,
+    findings: Vec<Finding>,
+    /// Growth without a verdict.
+    other_growth: Vec<OtherGrowth>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    outstanding: Option<Vec<Outstanding>>,
+    quality: Quality,
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Steps {
+    source: String,
+    count: u64,
+    seconds: Option<Distribution>,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    verdict: Verdict,
+    memory: MemoryKind,
+    /// Present for GPU memory only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    device: Option<Option<u32>>,
+    pids: Vec<u32>,
+    site: Option<String>,
+    bytes_per_step: f64,
+    count_per_step: f64,
+    bytes_per_hour: f64,
+    period_steps: Option<u64>,
+    bytes: u64,
+    blocks: u64,
+    stacks: usize,
+    held_by: Option<Vec<String>>,
+    evidence: Evidence,
+    block_sizes: Option<Distribution>,
+    lifetime_seconds: Option<Distribution>,
+    frames: Vec<Frame>,
+}
+
+#[derive(Serialize)]
+struct Evidence {
+    from_step: u64,
+    to_step: u64,
+    change_bytes: u64,
+    test: Option<Test>,
+    p_value: Option<f64>,
+    floors: Vec<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Reason {
+    Undecided,
+    Turnover,
+    Negligible,
+}
+
+#[derive(Serialize)]
+struct OtherGrowth {
+    reason: Reason,
+    memory: MemoryKind,
+    pids: Vec<u32>,
+    site: Option<String>,
+    evidence: Evidence,
+    frames: Vec<Frame>,
+}
+
+#[derive(Serialize)]
+struct Outstanding {
+    memory: MemoryKind,
+    site: Option<String>,
+    bytes: u64,
+    blocks: u64,
+    frames: Vec<Frame>,
+}
+
+#[derive(Serialize)]
+struct Distribution {
+    min: f64,
+    median: f64,
+    p99: f64,
+    max: f64,
+}
+
+impl Report {
+    /// `top` is how many of the stacks that hold the most to list.
+    pub fn new(observation: &Observation, top: Option<usize>) -> Self {
+        let judgements = verdicts::judge(observation);
+        let mut report = Self {
+            schema: SCHEMA,
+            steps: steps(observation),
+            seconds: observation.seconds,
+            too_short: judgements.is_none(),
+            processes: observation.processes.clone(),
+            findings: Vec::new(),
+            other_growth: Vec::new(),
+            outstanding: top.map(|count| outstanding(observation, count)),
+            quality: observation.quality,
+            notes: observation.notes.clone(),
+        };
+        judgements.into_iter().flatten().for_each(|judgement| report.add(&judgement));
+        report
+    }
+
+    pub fn has_leak(&self) -> bool {
+        self.findings.iter().any(|finding| finding.verdict == Verdict::Leak)
+    }
+
+    fn add(&mut self, judgement: &Judgement) {
+        let pids = judgement.processes.iter().map(|process| self.processes[*process].pid).collect();
+        let (memory, site) = (judgement.memory, fold::site(judgement.frames));
+        let frames = judgement.frames.iter().map(|frame| Frame::clone(frame)).collect();
+        let evidence = Evidence {
+            from_step: judgement.held.0 as u64,
+            to_step: judgement.held.1 as u64,
+            change_bytes: judgement.amount as u64,
+            test: judgement.test.map(|(test, _)| test),
+            p_value: judgement.test.map(|(_, p_value)| p_value),
+            floors: judgement.floors.iter().map(|floor| *floor as u64).collect(),
+        };
+        let reason = match judgement.outcome {
+            Outcome::Undecided => Reason::Undecided,
+            Outcome::Turnover => Reason::Turnover,
+            Outcome::Negligible => Reason::Negligible,
+            Outcome::Verdict(verdict) => {
+                return self.findings.push(Finding {
+                    verdict,
+                    memory,
+                    device: (memory == MemoryKind::Gpu).then_some(None),
+                    pids,
+                    site,
+                    bytes_per_step: judgement.bytes_rate,
+                    count_per_step: judgement.blocks_rate,
+                    bytes_per_hour: judgement.bytes_an_hour,
+                    period_steps: judgement.period.map(|period| period.round() as u64),
+                    bytes: judgement.last.bytes,
+                    blocks: judgement.last.blocks,
+                    stacks: judgement.stacks,
+                    held_by: None,
+                    evidence,
+                    block_sizes: tallied(judgement, |history| &history.sizes, 1.0),
+                    lifetime_seconds: tallied(judgement, |history| &history.lifetimes_ms, 1e3),
+                    frames,
+                });
+            }
+        };
+        self.other_growth.push(OtherGrowth { reason, memory, pids, site, evidence, frames });
+    }
+}
+
+fn steps(observation: &Observation) -> Steps {
+    match &observation.clock {
+        Some(source) => Steps {
+            source: source.clone(),
+            count: observation.timeline.now().step,
+            seconds: Distribution::of(&observation.step_times, 1e6),
+        },
+        None => Steps { source: Steps::TIME.into(), count: observation.seconds as u64, seconds: None },
+    }
+}
+
+impl Steps {
+    /// The source where seconds stand in for steps.
+    const TIME: &str = "time";
+}
+
+fn outstanding(observation: &Observation, count: usize) -> Vec<Outstanding> {
+    let total = |tracks: &[Track]| tracks.iter().fold(Level::default(), |sum, it| sum + it.outstanding);
+    let mut stacks: Vec<_> = observation.stacks.iter().map(|stack| (total(&stack.tracks), stack)).collect();
+    stacks.retain(|(level, _)| level.blocks > 0);
+    stacks.sort_by_key(|(level, _)| std::cmp::Reverse(level.bytes));
+    (stacks.into_iter().take(count))
+        .map(|(Level { bytes, blocks }, stack)| {
+            let frames = stack.frames.iter().map(|frame| Frame::clone(frame)).collect();
+            Outstanding { memory: stack.memory, site: fold::site(&stack.frames), bytes, blocks, frames }
+        })
+        .collect()
+}
+
+fn tallied(judgement: &Judgement, tally: fn(&History) -> &Tally, per_unit: f64) -> Option<Distribution> {
+    let mut histogram = Histogram::new(4).ok()?;
+    for (value, count) in judgement.tracks.iter().flat_map(|track| tally(&track.history).iter()) {
+        histogram.record_n(value, count).ok()?;
+    }
+    Distribution::of(&histogram, per_unit)
+}
+
+impl Distribution {
+    fn of(histogram: &Histogram<u64>, per_unit: f64) -> Option<Self> {
+        let at =
+            |quantile| histogram.lowest_equivalent(histogram.value_at_quantile(quantile)) as f64 / per_unit;
+        (!histogram.is_empty()).then(|| Self { min: at(0.0), median: at(0.5), p99: at(0.99), max: at(1.0) })
+    }
+}

@@ -1,0 +1,306 @@
+//! The report for people.
+
+use console::Style;
+
+use super::units::{bytes, counted, duration, inert, number, sparkline};
+use super::{Finding, OtherGrowth, Reason, Report, Steps, fold};
+use crate::series::{Frame, Language, MemoryKind, Origin};
+use crate::verdicts::{FEWEST_SECONDS, FEWEST_STEPS, Verdict, leading_frame};
+
+const MOST_LEAKS: usize = 8;
+const MOST_OF_A_KIND: usize = 3;
+const MOST_CALLERS: usize = 3;
+const LONGEST_SOURCE: usize = 100;
+
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    pub all_frames: bool,
+    pub colour: bool,
+}
+
+struct Page<'a> {
+    report: &'a Report,
+    options: Options,
+    text: String,
+}
+
+pub fn render(report: &Report, options: Options) -> String {
+    let mut page = Page { report, options, text: String::new() };
+    page.headline();
+    let of = |verdict| report.findings.iter().filter(|it| it.verdict == verdict).collect::<Vec<_>>();
+    let with = |reason| report.other_growth.iter().filter(|it| it.reason == reason).collect::<Vec<_>>();
+    page.list(&of(Verdict::Leak), MOST_LEAKS, Page::leak);
+    page.list(&with(Reason::Undecided), MOST_OF_A_KIND, Page::other_growth);
+    page.list(&of(Verdict::LevelledOff), MOST_OF_A_KIND, Page::harmless);
+    page.list(&of(Verdict::Sawtooth), MOST_OF_A_KIND, Page::harmless);
+    page.list(&with(Reason::Turnover), MOST_OF_A_KIND, Page::other_growth);
+    page.list(&with(Reason::Negligible), 1, Page::other_growth);
+    page.outstanding();
+    page.footer();
+    page.text
+}
+
+impl Page<'_> {
+    /// Every line goes through here, so that no text of the target's can act on the terminal.
+    fn line(&mut self, style: Style, text: &str) {
+        self.text += &format!("{}\n", style.force_styling(self.options.colour).apply_to(inert(text)));
+    }
+
+    fn plain(&mut self, text: &str) {
+        self.line(Style::new(), text);
+    }
+
+    fn unit(&self) -> &'static str {
+        if self.report.steps.source == Steps::TIME { "second" } else { "step" }
+    }
+
+    fn watched(&self) -> String {
+        let Report { steps, seconds, .. } = self.report;
+        match steps.source.as_str() {
+            Steps::TIME => duration(*seconds),
+            source => {
+                format!("{} ({}, clock: {source})", counted(steps.count as f64, "step"), duration(*seconds))
+            }
+        }
+    }
+
+    fn headline(&mut self) {
+        let (report, watched) = (self.report, self.watched());
+        let is_undecided = report.other_growth.iter().any(|growth| growth.reason == Reason::Undecided);
+        if report.too_short {
+            let needed = format!("at least {FEWEST_STEPS} logged steps and {FEWEST_SECONDS} s");
+            self.line(
+                Style::new().yellow(),
+                &format!("Too short to tell: watched {watched}. A verdict needs {needed}."),
+            );
+        } else if report.has_leak() {
+            // The leaks themselves are the headline.
+        } else if is_undecided || report.quality.lost_events > 0 {
+            self.line(Style::new().yellow(), &format!("No leak proven in {watched}, but see below."));
+        } else {
+            self.line(Style::new().green(), &format!("No leak: nothing kept growing in {watched}."));
+        }
+    }
+
+    fn list<T>(&mut self, items: &[&T], most: usize, show: fn(&mut Self, &T)) {
+        let shown = if self.options.all_frames { items.len() } else { items.len().min(most) };
+        items[..shown].iter().for_each(|item| show(self, item));
+        if shown < items.len() {
+            let rest = format!("  and {} smaller like it: see --all-frames or --json", items.len() - shown);
+            self.line(Style::new().dim(), &rest);
+        }
+    }
+
+    fn leak(&mut self, finding: &Finding) {
+        let (unit, evidence) = (self.unit(), &finding.evidence);
+        let amount = |steps: f64| match finding.count_per_step * steps {
+            ..0.001 => bytes(finding.bytes_per_step * steps),
+            blocks => format!("{} and {}", bytes(finding.bytes_per_step * steps), counted(blocks, "block")),
+        };
+        let rate = match finding.period_steps {
+            Some(period) => format!("{} every {period} {unit}s", amount(period as f64)),
+            None => format!("{} a {unit}", amount(1.0)),
+        };
+        let held = counted((evidence.to_step - evidence.from_step) as f64, unit);
+        let (hourly, curve) = (bytes(finding.bytes_per_hour), sparkline(&evidence.floors));
+        let whose = format!("{}, {}", memory(finding.memory), processes(&finding.pids));
+        self.line(
+            Style::new().red().bold(),
+            &format!("LEAK  +{rate} ({hourly} an hour), {whose} {curve} over {held}"),
+        );
+        self.stack(&finding.frames, finding.memory);
+    }
+
+    fn harmless(&mut self, finding: &Finding) {
+        let (site, unit) = (site(finding.site.as_deref(), finding.memory), self.unit());
+        let evidence = &finding.evidence;
+        let line = if finding.verdict == Verdict::LevelledOff {
+            let level = bytes(finding.bytes as f64);
+            format!("Levelled off, not a leak: {site}, {level}, flat since {unit} {}", evidence.from_step)
+        } else {
+            let period =
+                finding.period_steps.map_or(String::new(), |period| format!(" about every {period} {unit}s"));
+            format!(
+                "Sawtooth, not a leak: {site}, builds up {} and is released{period}",
+                bytes(evidence.change_bytes as f64)
+            )
+        };
+        self.plain(&line);
+        self.all_frames(&finding.frames);
+    }
+
+    fn other_growth(&mut self, growth: &OtherGrowth) {
+        let site = site(growth.site.as_deref(), growth.memory);
+        let (gain, curve) = (bytes(growth.evidence.change_bytes as f64), sparkline(&growth.evidence.floors));
+        let (style, line) = match growth.reason {
+            Reason::Undecided => (
+                Style::new().yellow(),
+                format!(
+                    "Undecided: {site} {curve} gained {gain} in the later half, not steadily. Watch for longer."
+                ),
+            ),
+            Reason::Turnover => (
+                Style::new(),
+                format!(
+                    "Turnover, not a leak: {site} kept {gain}, as blocks of the same size from before were freed"
+                ),
+            ),
+            Reason::Negligible => (Style::new(), format!("Too little to matter: {site} gained {gain}")),
+        };
+        self.line(style, &line);
+        self.all_frames(&growth.frames);
+    }
+
+    fn outstanding(&mut self) {
+        for stack in self.report.outstanding.iter().flatten() {
+            let (size, blocks) = (bytes(stack.bytes as f64), counted(stack.blocks as f64, "block"));
+            self.plain(&format!("Outstanding: {size} in {blocks}, {}", memory(stack.memory)));
+            self.stack(&stack.frames, stack.memory);
+        }
+    }
+
+    fn stack(&mut self, frames: &[Frame], kind: MemoryKind) {
+        if frames.is_empty() {
+            return self.plain(&format!("  {}", site(None, kind)));
+        }
+        let leading = leading_frame(frames);
+        if let Some((frame, outer)) = leading.and_then(|index| frames[index..].split_first()) {
+            let source =
+                frame.source.as_deref().map(|source| console::truncate_str(source, LONGEST_SOURCE, "…"));
+            let source = source.map_or(String::new(), |source| format!("    {source}"));
+            self.line(Style::new().bold(), &format!("  {}{source}", located(frame)));
+            let is_caller = |it: &&Frame| {
+                let is_start_up = it.language == Language::Native && it.function.as_deref() == Some("_start");
+                it.origin != Origin::Framework && it.language == frame.language && !is_start_up
+            };
+            let callers: Vec<String> =
+                outer.iter().filter(is_caller).take(MOST_CALLERS).map(located).collect();
+            if !callers.is_empty() && !self.options.all_frames {
+                self.plain(&format!("  called from {}", callers.join(", ")));
+            }
+        }
+        if !self.options.all_frames {
+            self.line(
+                Style::new().dim(),
+                &format!("  {}", fold::chain(&frames[..leading.unwrap_or(frames.len())]).join(" < ")),
+            );
+        }
+        self.all_frames(frames);
+    }
+
+    fn all_frames(&mut self, frames: &[Frame]) {
+        for frame in frames.iter().filter(|_| self.options.all_frames).collect::<Vec<_>>() {
+            let name = frame.function.clone().unwrap_or_else(|| fold::name(frame));
+            let line = frame.line.map_or(String::new(), |line| format!(":{line}"));
+            let place = frame
+                .file
+                .as_ref()
+                .or(frame.module.as_ref())
+                .map_or(String::new(), |it| format!("  {it}{line}"));
+            self.plain(&format!("    {name}{place}"));
+        }
+    }
+
+    fn footer(&mut self) {
+        let report = self.report;
+        if report.has_leak() {
+            let slowdown = number(1.0 + report.quality.estimated_overhead);
+            self.line(
+                Style::new().dim(),
+                &format!("Watched {}, at about {slowdown}x the job's usual time.", self.watched()),
+            );
+        }
+        report.notes.iter().for_each(|note| self.line(Style::new().yellow(), &format!("Note: {note}")));
+    }
+}
+
+fn located(frame: &Frame) -> String {
+    match (frame.line, &frame.module) {
+        (Some(_), _) => format!("{} in {}", fold::place(frame), fold::name(frame)),
+        (None, Some(module)) if frame.function.is_some() => format!("{} in {module}", fold::name(frame)),
+        _ => fold::name(frame),
+    }
+}
+
+fn site(site: Option<&str>, memory: MemoryKind) -> &str {
+    site.unwrap_or(if memory == MemoryKind::Python {
+        "the interpreter's pools of small objects"
+    } else {
+        "an unknown stack"
+    })
+}
+
+fn memory(kind: MemoryKind) -> &'static str {
+    match kind {
+        MemoryKind::Heap => "heap",
+        MemoryKind::Python => "Python objects",
+        MemoryKind::Mapping => "mappings",
+        MemoryKind::Shared => "shared memory",
+        MemoryKind::File => "mapped files",
+        MemoryKind::Gpu => "GPU",
+    }
+}
+
+fn processes(pids: &[u32]) -> String {
+    match pids {
+        [pid] => format!("pid {pid}"),
+        [_, _] | [_, _, _] => {
+            format!("pids {}", pids.iter().map(u32::to_string).collect::<Vec<_>>().join(" "))
+        }
+        many => format!("{} processes", many.len()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::rc::Rc;
+
+    use super::*;
+    use crate::verdicts::synthetic::Watch;
+
+    fn text(watch: &Watch) -> String {
+        render(&Report::new(&watch.observation, None), Options::default())
+    }
+
+    fn leaking_watch(source: &str) -> Watch {
+        let mut watch = Watch::new(800);
+        let native = [
+            "posix_memalign",
+            "c10::alloc_cpu",
+            "c10::DefaultCPUAllocator::allocate",
+            "at::detail::empty_strided_generic",
+            "at::empty_strided",
+            "at::_ops::clone::redispatch",
+            "at::native::clone",
+            "c10::impl::wrap_kernel_functor_unboxed_<c10::impl::detail::Wrap<int>>::call",
+            "torch::autograd::THPVariable_clone",
+        ];
+        let line = Frame { source: Some(source.into()), ..Frame::python("main", "/job/train.py", Some(33)) };
+        let frames = native.into_iter().map(Frame::placeholder).chain([line]);
+        watch.add(33, 1225, |step| 4900.0 * step).frames = frames.map(Rc::new).collect();
+        watch
+    }
+
+    #[test]
+    fn a_leak_leads_with_the_users_line() {
+        let mut watch = leaking_watch("history.append(errors.clone())");
+        watch.add(27, 66000, |step| 66000.0 * step.min(100.0));
+        watch.add(29, 15000, |step| 15000.0 * (step % 200.0));
+        insta::assert_snapshot!(text(&watch), @"");
+    }
+
+    #[test]
+    fn a_healthy_job_and_a_short_watch_get_one_line_each() {
+        assert_eq!(
+            text(&Watch::new(800)),
+            "No leak: nothing kept growing in 800 steps (40 s, clock: torch-backward).\n"
+        );
+        assert!(text(&Watch::new(9)).starts_with("Too short to tell: watched 9 steps (450 ms"));
+    }
+
+    #[test]
+    fn a_source_line_cannot_act_on_the_terminal() {
+        let text = text(&leaking_watch("x\x1b[2J\ry"));
+        assert!(text.contains(r"x\u{1b}[2J\ry") && !text.contains(['\x1b', '\r']), "{text}");
+    }
+}

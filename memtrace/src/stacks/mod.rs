@@ -1,0 +1,8 @@
+//! From the raw stacks that probes send to frames with names.
+
+pub mod known;
+pub mod python;
+pub mod store;
+pub mod symbols;
+pub mod unwind;
+pub mod weave;

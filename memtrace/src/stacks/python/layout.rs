@@ -1,0 +1,54 @@
+//! Where one version of CPython keeps what memtrace reads.
+
+#[derive(Clone, Copy)]
+pub enum Offset {
+    Fixed(u64),
+    /// Stored this far into the interpreter's `_Py_DebugOffsets` (3.13 on).
+    Published(u64),
+}
+
+/// How to tell the frames that native code called.
+#[derive(Clone, Copy)]
+pub enum FrameKind {
+    /// Up to 3.10 each frame has an interpreter loop of its own.
+    AlwaysEntry,
+    EntryFlag,
+    /// From 3.12 on a shim frame precedes them, whose `owner` is at least this.
+    ShimFromOwner(u8),
+}
+
+macro_rules! layout {
+    (offsets: $($offset:ident),*; facts: $($fact:ident: $type:ty),*) => {
+        #[derive(Clone, Copy)]
+        pub struct Layout<O> {
+            $(pub $offset: O,)*
+            $(pub $fact: $type,)*
+        }
+
+        impl Layout<Offset> {
+            /// `published` reads a word of `_Py_DebugOffsets`.
+            pub fn resolve(&self, published: impl Fn(u64) -> Option<u64>) -> Option<Layout<u64>> {
+                let value = |offset| match offset {
+                    Offset::Fixed(offset) => Some(offset),
+                    Offset::Published(at) => published(at).filter(|offset| *offset <= u32::MAX.into()),
+                };
+                Some(Layout { $($offset: value(self.$offset)?,)* $($fact: self.$fact,)* })
+            }
+        }
+    };
+}
+
+layout! {
+    offsets:
+        runtime_interpreters, interpreter_threads, thread_next, thread_id, thread_frame,
+        frame_previous, frame_code, frame_position, frame_kind,
+        code_file, code_name, code_first_line, code_lines, code_instructions,
+        object_type, bytes_length, bytes_data, string_length, string_state;
+    facts:
+        minor: u8,
+        cframe_frame: Option<u64>,
+        kind: FrameKind,
+        ascii_data: u64,
+        unicode_data: u64,
+        free_threaded_flag: Option<u64>
+}

@@ -1,0 +1,70 @@
+//! Reads a CPython interpreter from outside: where its frames are, and what they mean.
+
+mod code;
+mod layout;
+mod layouts;
+mod lines;
+mod runtime;
+
+use std::rc::Rc;
+
+use memtrace_ebpf::event::PythonFrame as RawFrame;
+use memtrace_ebpf::settings::PythonWalk;
+
+use self::code::CodeReader;
+use self::layout::{FrameKind, Layout};
+pub use self::runtime::{Runtime, Unsupported};
+use crate::target::memory::Memory;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PythonFrame {
+    /// `None` if the code object was gone before it could be read.
+    pub place: Option<Place>,
+    /// Native code called this frame: it is the outermost of one run of the interpreter loop.
+    pub is_entry: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub function: Rc<str>,
+    pub file: Rc<str>,
+    pub line: Option<u32>,
+}
+
+/// A running interpreter.
+pub struct Interpreter {
+    pub walk: PythonWalk,
+    layout: Layout<u64>,
+    code: CodeReader,
+}
+
+impl Interpreter {
+    pub fn minor(&self) -> u8 {
+        self.layout.minor
+    }
+
+    /// Innermost first, as the probe sends them.
+    pub fn frames(&mut self, memory: &Memory, raw: &[RawFrame]) -> Vec<PythonFrame> {
+        let mut frames: Vec<PythonFrame> = Vec::with_capacity(raw.len());
+        for frame in raw {
+            let kind = frame.kind.to_le_bytes()[self.layout.frame_kind as usize % 8];
+            let is_entry = match self.layout.kind {
+                FrameKind::AlwaysEntry => true,
+                FrameKind::EntryFlag => kind != 0,
+                FrameKind::ShimFromOwner(first_shim) if kind >= first_shim => {
+                    if let Some(callee) = frames.last_mut() {
+                        callee.is_entry = true;
+                    }
+                    continue;
+                }
+                FrameKind::ShimFromOwner(_) => false,
+            };
+            let place = self.code.place(memory, &self.layout, frame);
+            // 3.13 runs `__init__` under a frame of its own making, which tracebacks hide too.
+            if !place.as_ref().is_some_and(|place| &*place.file == "__init__") {
+                frames.push(PythonFrame { place, is_entry });
+            }
+        }
+        frames
+    }
+}

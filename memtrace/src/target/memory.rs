@@ -1,0 +1,58 @@
+//! Reads a target's memory from outside.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use bytemuck::Pod;
+use memtrace_ebpf::PAGE;
+
+use super::Target;
+
+/// Bounds the time for which one read holds the target's mmap lock.
+const PAGES_A_READ: u64 = 512;
+/// Larger ranges, such as a runtime's reserved address space, are sampled.
+const MOST_READS_A_RANGE: u64 = 2048;
+const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
+
+/// Valid until the process calls exec.
+pub struct Memory {
+    /// `process_vm_readv` would un-share the copy-on-write pages of a forked worker; this file does not.
+    bytes: File,
+    pagemap: File,
+}
+
+impl Memory {
+    pub fn open(target: &Target) -> io::Result<Self> {
+        Ok(Self { bytes: File::open(target.path("mem"))?, pagemap: File::open(target.path("pagemap"))? })
+    }
+
+    pub fn read<T: Pod>(&self, address: u64) -> Option<T> {
+        let mut value = T::zeroed();
+        self.bytes.read_exact_at(bytemuck::bytes_of_mut(&mut value), address).ok()?;
+        Some(value)
+    }
+
+    /// Up to `count` values: fewer where the mapping ends.
+    pub fn read_many<T: Pod>(&self, address: u64, count: usize) -> Vec<T> {
+        let mut values = vec![T::zeroed(); count];
+        let bytes = self.bytes.read_at(bytemuck::cast_slice_mut(&mut values), address).unwrap_or(0);
+        values.truncate(bytes / size_of::<T>());
+        values
+    }
+
+    /// How many bytes of `range` take up memory or swap. `None` once the process has gone.
+    pub fn resident_bytes(&self, range: &Range<u64>) -> Option<u64> {
+        let (first, end) = (range.start / PAGE, range.end.div_ceil(PAGE));
+        let stride = (end - first).div_ceil(PAGES_A_READ * MOST_READS_A_RANGE).max(1);
+        let mut entries = [0u64; PAGES_A_READ as usize];
+        let mut pages = 0;
+        for page in (first..end).step_by((stride * PAGES_A_READ) as usize) {
+            let entries = &mut entries[..(end - page).min(PAGES_A_READ) as usize];
+            self.pagemap.read_exact_at(bytemuck::cast_slice_mut(entries), page * 8).ok()?;
+            pages += entries.iter().filter(|entry| *entry & PRESENT_OR_SWAPPED != 0).count() as u64;
+        }
+        Some((pages * stride * PAGE).min(range.end - range.start))
+    }
+}

@@ -1,0 +1,132 @@
+//! What can be learnt about a process from `/proc`. Nothing here changes the target.
+
+pub mod memory;
+pub mod modules;
+pub mod source;
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use procfs::process::Process;
+
+use crate::elf::Binary;
+
+pub type Pid = u32;
+
+/// Where launchers put a process's rank, the most specific first.
+const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK"];
+const KERNEL_THREAD: u32 = 0x0020_0000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum TargetError {
+    #[error("no process has PID {0}; find the job's with `pgrep -af python`")]
+    Missing(Pid),
+    #[error("process {0} has already ended; attach while the job runs, or start it with `memtrace run`")]
+    Ended(Pid),
+    #[error("{0} is a thread of process {1}; give PID {1}")]
+    Thread(Pid, Pid),
+    #[error("PID {0} is a kernel thread, which has no memory to trace; give the PID of your job")]
+    KernelThread(Pid),
+    #[error("PID {0} is memtrace itself; give the PID of your job")]
+    Ourselves(Pid),
+    #[error("process {0} is not a 64-bit x86 program; memtrace traces only those")]
+    Architecture(Pid),
+    #[error("cannot read process {0}: {1}; run memtrace with sudo")]
+    Unreadable(Pid, io::Error),
+}
+
+/// A handle on one process, which stays true when its PID is reused.
+pub struct Target {
+    pub pid: Pid,
+    pub proc: Process,
+    handle: OwnedFd,
+}
+
+impl Target {
+    pub fn open(pid: Pid) -> Result<Self, TargetError> {
+        let missing = |_| TargetError::Missing(pid);
+        let proc = Process::new(pid.try_into().map_err(|_| TargetError::Missing(pid))?).map_err(missing)?;
+        let (stat, status) = (proc.stat().map_err(missing)?, proc.status().map_err(missing)?);
+        if status.tgid != proc.pid {
+            return Err(TargetError::Thread(pid, status.tgid as Pid));
+        } else if pid == std::process::id() {
+            return Err(TargetError::Ourselves(pid));
+        } else if stat.flags & KERNEL_THREAD != 0 {
+            return Err(TargetError::KernelThread(pid));
+        }
+        // SAFETY: the call takes no pointers.
+        let descriptor = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
+        if descriptor < 0 {
+            let error = io::Error::last_os_error();
+            return Err(match error.raw_os_error() {
+                Some(libc::ESRCH) => TargetError::Missing(pid),
+                _ => TargetError::Unreadable(pid, error),
+            });
+        }
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        let target = Self { pid, proc, handle: unsafe { OwnedFd::from_raw_fd(descriptor as i32) } };
+        if target.has_ended() { Err(TargetError::Ended(pid)) } else { Ok(target) }
+    }
+
+    /// Passes if the program cannot be read: that has a better message elsewhere.
+    pub fn check_architecture(&self) -> Result<(), TargetError> {
+        let is_foreign = |file| Binary::new(file, "").is_none();
+        if File::open(self.path("exe")).is_ok_and(is_foreign) {
+            Err(TargetError::Architecture(self.pid))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        poll(&mut [PollFd::new(self.handle.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+    }
+
+    pub fn path(&self, file: &str) -> String {
+        format!("/proc/{}/{file}", self.pid)
+    }
+
+    pub fn parent(&self) -> Pid {
+        self.proc.stat().map_or(0, |stat| stat.ppid as Pid)
+    }
+
+    pub fn command(&self) -> String {
+        let words = std::fs::read(self.path("cmdline")).unwrap_or_default();
+        match String::from_utf8_lossy(&words).replace('\0', " ").trim_end() {
+            "" => self.proc.stat().map(|stat| stat.comm).unwrap_or_default(),
+            command => command.to_owned(),
+        }
+    }
+
+    pub fn rank(&self) -> Option<u32> {
+        let environment = self.proc.environ().ok()?;
+        RANK_VARIABLES.iter().find_map(|name| environment.get(OsStr::new(name))?.to_str()?.parse().ok())
+    }
+
+    pub fn cpu_seconds(&self) -> Option<f64> {
+        let stat = self.proc.stat().ok()?;
+        Some((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
+    }
+
+    /// Whether the CPU checks its return addresses, which a return probe changes.
+    pub fn has_shadow_stack(&self) -> bool {
+        let status = std::fs::read(self.path("status")).unwrap_or_default();
+        (String::from_utf8_lossy(&status).lines())
+            .any(|line| line.starts_with("x86_Thread_features:") && line.contains("shstk"))
+    }
+
+    pub fn children(&self) -> Vec<Pid> {
+        if std::fs::exists("/proc/thread-self/children").unwrap_or(false) {
+            let tasks = self.proc.tasks().into_iter().flatten().flatten();
+            return tasks.flat_map(|task| task.children().unwrap_or_default()).collect();
+        }
+        // A kernel without CONFIG_PROC_CHILDREN only tells each process's parent.
+        let all = procfs::process::all_processes().into_iter().flatten().flatten();
+        all.filter(|other| other.stat().is_ok_and(|stat| stat.ppid == self.proc.pid))
+            .map(|child| child.pid as Pid)
+            .collect()
+    }
+}

@@ -1,0 +1,99 @@
+//! Finds the code that a process has mapped.
+
+use std::fs::File;
+use std::io::Cursor;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::rc::Rc;
+
+use procfs::FromBufRead;
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
+use rustc_hash::FxHashMap;
+
+use super::Target;
+use crate::elf::Binary;
+
+/// An index into [`Binaries`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct BinaryId(u32);
+
+/// One executable mapping of a binary.
+#[derive(Clone)]
+pub struct Module {
+    pub id: BinaryId,
+    pub binary: Rc<Binary>,
+    pub addresses: Range<u64>,
+    /// What the loader added to the file's addresses.
+    pub bias: u64,
+    /// The program itself, as against a library.
+    pub is_main: bool,
+}
+
+/// Every binary seen in any target, by device and inode.
+#[derive(Default)]
+pub struct Binaries {
+    ids: FxHashMap<((i32, i32), u64), Option<BinaryId>>,
+    all: Vec<Rc<Binary>>,
+}
+
+impl Binaries {
+    pub fn get(&self, id: BinaryId) -> &Rc<Binary> {
+        &self.all[id.0 as usize]
+    }
+
+    pub fn release_pages(&self) {
+        self.all.iter().for_each(|binary| binary.release_pages());
+    }
+
+    /// The target's modules in the order of their addresses; none once it has gone.
+    pub fn modules_of(&mut self, target: &Target) -> Vec<Module> {
+        let program = std::fs::read_link(target.path("exe")).ok();
+        let mut modules = Vec::new();
+        for map in mappings(target).into_iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE)) {
+            let MMapPath::Path(path) = &map.pathname else { continue };
+            let Some(id) = self.identify(target, &map, &path.to_string_lossy()) else { continue };
+            let (binary, addresses) = (self.get(id).clone(), map.address.0..map.address.1);
+            if let Some(bias) = binary.bias(&addresses, map.offset) {
+                modules.push(Module { id, binary, addresses, bias, is_main: program.as_ref() == Some(path) });
+            }
+        }
+        modules
+    }
+
+    fn identify(&mut self, target: &Target, map: &MemoryMap, path: &str) -> Option<BinaryId> {
+        let key = (map.dev, map.inode);
+        if let Some(known) = self.ids.get(&key) {
+            return *known;
+        }
+        // The first reaches deleted files too, but needs CAP_SYS_ADMIN.
+        let exact = target.path(&format!("map_files/{:x}-{:x}", map.address.0, map.address.1));
+        let by_name = target.path(&format!("root{path}"));
+        let file = open_regular(&exact, None).or_else(|| open_regular(&by_name, Some(map.inode)))?;
+        let id = Binary::new(file, path).map(|binary| {
+            self.all.push(Rc::new(binary));
+            BinaryId(self.all.len() as u32 - 1)
+        });
+        self.ids.insert(key, id);
+        id
+    }
+}
+
+pub fn mappings(target: &Target) -> Vec<MemoryMap> {
+    // procfs gives up on the whole file over one path that is not UTF-8.
+    let text = std::fs::read(target.path("maps")).unwrap_or_default();
+    let maps = MemoryMaps::from_buf_read(Cursor::new(String::from_utf8_lossy(&text).as_bytes()));
+    maps.map(|maps| maps.0).unwrap_or_default()
+}
+
+/// Opening a device can have side effects, so look first.
+fn open_regular(path: &str, inode: Option<u64>) -> Option<File> {
+    let metadata = std::fs::metadata(path).ok()?;
+    let is_right = metadata.is_file() && inode.is_none_or(|inode| inode == metadata.ino());
+    is_right.then(|| File::open(path).ok())?
+}
+
+/// The module that holds `address`, among modules in the order of their addresses.
+pub fn module_at(modules: &[Module], address: u64) -> Option<&Module> {
+    let index = modules.partition_point(|module| module.addresses.end <= address);
+    modules.get(index).filter(|module| module.addresses.contains(&address))
+}

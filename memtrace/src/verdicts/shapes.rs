@@ -1,0 +1,77 @@
+//! The shapes of curves that are no leak.
+
+use super::axis::Stretch;
+use super::statistics::median;
+
+/// A tooth or a warm-up builds up over at least this many points.
+const FEWEST_RISES: usize = 3;
+
+#[derive(Clone, Copy)]
+pub struct Tooth {
+    pub trough: usize,
+    pub height: f64,
+}
+
+/// Climbs that were released again, by at least a quarter of the deepest fall.
+pub fn teeth(curve: Stretch) -> Vec<Tooth> {
+    let least_height = curve.deepest_fall() / 4.0;
+    let mut teeth = Vec::new();
+    let (mut rises, mut index) = (0, 1);
+    while index < curve.len() {
+        let peak = curve.y[index - 1];
+        rises += usize::from(curve.y[index] > peak);
+        if curve.y[index] < peak {
+            while index + 1 < curve.len() && curve.y[index + 1] < curve.y[index] {
+                index += 1;
+            }
+            let height = peak - curve.y[index];
+            if height >= least_height {
+                teeth.extend((rises >= FEWEST_RISES).then_some(Tooth { trough: index, height }));
+                rises = 0;
+            }
+        }
+        index += 1;
+    }
+    teeth
+}
+
+pub struct Sawtooth {
+    pub height: f64,
+    /// The usual length of a tooth, if two troughs were seen.
+    pub period: Option<f64>,
+}
+
+pub fn sawtooth(curve: Stretch) -> Option<Sawtooth> {
+    let teeth = teeth(curve);
+    let moves = |direction: f64| {
+        curve.y[..curve.len()].windows(2).filter(|it| (it[1] - it[0]) * direction > 0.0).count()
+    };
+    let height = median(teeth.iter().map(|tooth| tooth.height).collect());
+    let climbs_again = curve.from(teeth.first()?.trough).highest() - curve.y[teeth[0].trough] >= height / 4.0;
+    // Noise goes down as often as up.
+    let is_sawtooth =
+        moves(1.0) >= 2 * moves(-1.0) && climbs_again && 3.0 * height >= curve.highest() - curve.lowest();
+    let lengths: Vec<f64> =
+        teeth.windows(2).map(|pair| curve.x(pair[1].trough) - curve.x(pair[0].trough)).collect();
+    is_sawtooth.then(|| Sawtooth { height, period: (!lengths.is_empty()).then(|| median(lengths)) })
+}
+
+pub struct Plateau {
+    /// The point at which it was reached.
+    pub start: usize,
+    pub gain: f64,
+}
+
+/// A climb from the first point to a level that has held for a good while.
+pub fn plateau(curve: Stretch) -> Option<Plateau> {
+    let tail = curve.from(curve.len() - (curve.len() / 8).max(2));
+    let gain = median(tail.y[..tail.len()].to_vec()) - curve.y[0];
+    let noise = tail.highest() - tail.lowest();
+    let start = curve.y.iter().position(|y| *y >= curve.y[0] + gain - (noise / 2.0).max(gain / 50.0))?;
+    let (climb, level) = (curve.part(0..start + 1), curve.from(start));
+    let rises: Vec<usize> = (1..climb.len()).filter(|index| climb.y[*index] > climb.y[index - 1]).collect();
+    let longest_gap = rises.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
+    let has_held =
+        level.len() >= tail.len().max(2 * longest_gap) && level.lowest() >= curve.y[0] + gain / 2.0;
+    (rises.len() >= FEWEST_RISES && has_held && gain > 2.0 * noise).then_some(Plateau { start, gain })
+}

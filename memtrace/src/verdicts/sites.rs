@@ -1,0 +1,57 @@
+//! Groups stacks under the line of the user's code that they pass through.
+
+use std::borrow::Borrow;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use crate::series::{Frame, Language, MemoryKind, ObservedStack, Origin};
+
+/// The frame that a user would want to see first.
+pub fn leading_frame(frames: &[impl Borrow<Frame>]) -> Option<usize> {
+    let innermost = |language, origin: Option<Origin>| {
+        frames.iter().map(Borrow::borrow).position(|frame: &Frame| {
+            let is_known = frame.file.is_some() || frame.module.is_some();
+            is_known && frame.language == language && origin.is_none_or(|origin| frame.origin == origin)
+        })
+    };
+    (innermost(Language::Python, Some(Origin::User)))
+        .or_else(|| innermost(Language::Python, Some(Origin::Package)))
+        .or_else(|| innermost(Language::Native, Some(Origin::User)))
+        .or_else(|| innermost(Language::Python, None))
+        .or_else(|| innermost(Language::Native, Some(Origin::Package)))
+}
+
+/// A source line, or an instruction where there is no debug information.
+type Line<'a> = (Option<&'a str>, Option<u64>);
+
+fn line(frame: &Frame) -> Line<'_> {
+    match frame.line {
+        Some(line) => (frame.file.as_deref(), Some(line.into())),
+        None => (frame.module.as_deref().or(frame.file.as_deref()), frame.offset),
+    }
+}
+
+fn site_key(frames: &[Rc<Frame>]) -> Vec<Line<'_>> {
+    let Some(leading) = leading_frame(frames) else {
+        return frames.iter().map(|frame| line(frame)).collect();
+    };
+    // Native programs allocate through wrappers of their own, so the caller tells their causes apart.
+    let depth = if frames[leading].language == Language::Native { 2 } else { 1 };
+    let own = frames[leading..].iter().filter(|frame| frame.origin == frames[leading].origin);
+    own.take(depth).map(|frame| line(frame)).collect()
+}
+
+/// Each site's stacks, in the order in which the sites first appear.
+pub fn group(stacks: &[ObservedStack]) -> Vec<Vec<&ObservedStack>> {
+    let mut numbers: FxHashMap<(MemoryKind, Vec<Line>), usize> = FxHashMap::default();
+    let mut sites: Vec<Vec<&ObservedStack>> = Vec::new();
+    for stack in stacks {
+        let number = *numbers.entry((stack.memory, site_key(&stack.frames))).or_insert(sites.len());
+        if number == sites.len() {
+            sites.push(Vec::new());
+        }
+        sites[number].push(stack);
+    }
+    sites
+}

@@ -1,0 +1,118 @@
+/* Prints one row of memtrace's table of CPython layouts, for the headers that it is built with. */
+#define Py_BUILD_CORE
+#include <Python.h>
+#include <frameobject.h>
+#include <stddef.h>
+#include <stdio.h>
+
+#define MINOR PY_MINOR_VERSION
+#include <pycore_pystate.h>
+#if MINOR >= 9
+#include <pycore_interp.h>
+#include <pycore_runtime.h>
+#endif
+#if MINOR >= 14
+#include <pycore_interpframe_structs.h>
+#elif MINOR >= 11
+#include <pycore_frame.h>
+#endif
+
+#define ROW(name, format, value) printf("        " name ": " format ",\n", (size_t)(value))
+#define FIXED(name, type, field) ROW(name, "Fixed(%zu)", offsetof(type, field))
+
+/* From 3.13 on, an interpreter publishes its offsets, which may change in a patch release. */
+#if MINOR >= 13
+#define FIELD(name, type, field, published) ROW(name, "Published(%zu)", offsetof(_Py_DebugOffsets, published))
+#else
+#define FIELD(name, type, field, published) FIXED(name, type, field)
+#endif
+
+static void print_threads(void)
+{
+    FIELD("runtime_interpreters", _PyRuntimeState, interpreters.head, runtime_state.interpreters_head);
+#if MINOR >= 11
+    FIELD("interpreter_threads", PyInterpreterState, threads.head, interpreter_state.threads_head);
+#else
+    FIXED("interpreter_threads", PyInterpreterState, tstate_head);
+#endif
+    FIELD("thread_next", PyThreadState, next, thread_state.next);
+    FIELD("thread_id", PyThreadState, thread_id, thread_state.thread_id);
+#if MINOR == 11 || MINOR == 12
+    FIXED("thread_frame", PyThreadState, cframe);
+    ROW("cframe_frame", "Some(%zu)", offsetof(_PyCFrame, current_frame));
+#else
+    FIELD("thread_frame", PyThreadState, frame, thread_state.current_frame);
+    puts("        cframe_frame: None,");
+#endif
+}
+
+static void print_frames(void)
+{
+#if MINOR >= 11
+    FIELD("frame_previous", _PyInterpreterFrame, previous, interpreter_frame.previous);
+    FIELD("frame_code", _PyInterpreterFrame, f_code, interpreter_frame.executable);
+    FIELD("frame_position", _PyInterpreterFrame, prev_instr, interpreter_frame.instr_ptr);
+#else
+    FIXED("frame_previous", PyFrameObject, f_back);
+    FIXED("frame_code", PyFrameObject, f_code);
+    FIXED("frame_position", PyFrameObject, f_lasti);
+#endif
+#if MINOR >= 12
+    FIELD("frame_kind", _PyInterpreterFrame, owner, interpreter_frame.owner);
+#if MINOR >= 14
+    ROW("kind", "FrameKind::ShimFromOwner(%zu)", FRAME_OWNED_BY_INTERPRETER);
+#else
+    ROW("kind", "FrameKind::ShimFromOwner(%zu)", FRAME_OWNED_BY_CSTACK);
+#endif
+#elif MINOR == 11
+    FIXED("frame_kind", _PyInterpreterFrame, is_entry);
+    puts("        kind: FrameKind::EntryFlag,");
+#else
+    puts("        frame_kind: Fixed(0),\n        kind: FrameKind::AlwaysEntry,");
+#endif
+}
+
+static void print_code(void)
+{
+    FIELD("code_file", PyCodeObject, co_filename, code_object.filename);
+    FIELD("code_name", PyCodeObject, co_name, code_object.name);
+    FIELD("code_first_line", PyCodeObject, co_firstlineno, code_object.firstlineno);
+#if MINOR >= 10
+    FIELD("code_lines", PyCodeObject, co_linetable, code_object.linetable);
+#else
+    FIXED("code_lines", PyCodeObject, co_lnotab);
+#endif
+#if MINOR >= 11
+    FIELD("code_instructions", PyCodeObject, co_code_adaptive, code_object.co_code_adaptive);
+#else
+    puts("        code_instructions: Fixed(0),");
+#endif
+}
+
+static void print_objects(void)
+{
+    FIELD("object_type", PyObject, ob_type, pyobject.ob_type);
+    FIELD("bytes_length", PyVarObject, ob_size, bytes_object.ob_size);
+    FIELD("bytes_data", PyBytesObject, ob_sval, bytes_object.ob_sval);
+    FIELD("string_length", PyASCIIObject, length, unicode_object.length);
+    FIELD("string_state", PyASCIIObject, state, unicode_object.state);
+    ROW("ascii_data", "%zu", sizeof(PyASCIIObject));
+    ROW("unicode_data", "%zu", sizeof(PyCompactUnicodeObject));
+#if MINOR >= 13
+    ROW("free_threaded_flag", "Some(%zu)", offsetof(_Py_DebugOffsets, free_threaded));
+#else
+    puts("        free_threaded_flag: None,");
+#endif
+}
+
+int main(void)
+{
+    puts("    Layout {");
+    ROW("minor", "%zu", MINOR);
+    print_threads();
+    print_frames();
+    print_code();
+    print_objects();
+    puts("    },");
+    return 0;
+}

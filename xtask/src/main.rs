@@ -1,0 +1,43 @@
+//! `cargo xtask`: every task fetches what it needs.
+
+mod checks;
+mod demo;
+mod ebpf;
+mod python;
+mod python_layouts;
+mod tools;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build memtrace, start a small leaking job, attach to it and print the report
+    Demo,
+    /// Run all tests
+    Test {
+        /// Passed on to `cargo test`, such as a part of a test's name
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Run rustfmt, clippy, ruff and mypy, and check that generated files match their sources
+    Lint,
+    /// Rebuild the committed eBPF object
+    BuildEbpf,
+    /// Regenerate the offsets of CPython's structures from its headers
+    PythonLayouts,
+}
+
+fn main() -> Result<()> {
+    let shell = Shell::new()?;
+    shell.change_dir(std::path::Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(""));
+    match Task::parse() {
+        Task::Demo => demo::run(&shell),
+        Task::Test { arguments } => checks::test(&shell, &arguments),
+        Task::Lint => checks::lint(&shell),
+        Task::BuildEbpf => ebpf::Toolchain::fetch(&shell)?.update(),
+        Task::PythonLayouts => python_layouts::update(&shell),
+    }
+}
