@@ -9,6 +9,8 @@ pub const RING_BYTES: u32 = 32 << 20;
 pub mod kind {
     /// [`Call`](super::Call); the native stack.
     pub const ALLOCATE: u16 = 1;
+    /// As `ALLOCATE`, but sent as the call begins, so that it took one trap and not two.
+    pub const ALLOCATE_FORESEEN: u16 = 14;
     /// [`Release`](super::Release); the block's size by its header, or zero.
     pub const FREE: u16 = 2;
     /// As `FREE`, but the call may yet fail. `SETTLE` follows.

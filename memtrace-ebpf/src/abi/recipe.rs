@@ -23,6 +23,8 @@ pub mod flag {
     pub const WHOLE_PAGES: u8 = 1 << 3;
     /// The word before a block holds its size, as in glibc.
     pub const SIZE_HEADER: u8 = 1 << 4;
+    /// In glibc, serves small requests from the thread's cache.
+    pub const USES_THREAD_CACHE: u8 = 1 << 5;
 }
 
 #[repr(C)]

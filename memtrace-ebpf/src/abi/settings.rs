@@ -23,11 +23,13 @@ pub struct Process {
     pub address_space: u64,
     /// Nonzero to copy what the process writes to stdout and stderr.
     pub wants_output: u64,
+    /// Where glibc keeps its pointer to a thread's cache, from the thread's control block. Zero if unknown.
+    pub thread_cache_offset: u64,
     pub python: PythonWalk,
 }
 
-/// The most words of a Python frame that the walk reads.
-pub const PYTHON_FRAME_WORDS: usize = 16;
+/// The most words of Python frames that the walk reads at once.
+pub const WINDOW_WORDS: usize = 256;
 
 /// How to get from a thread to its Python frames. All zeroes where there is no interpreter.
 #[repr(C)]
@@ -50,6 +52,8 @@ pub struct PythonWalk {
     pub kind_word: u16,
     /// The bits of the position word that hold the instruction pointer or index.
     pub position_mask: u64,
+    /// How much to read before a frame. From 3.11 on its callers usually lie there, and one read gets many.
+    pub bytes_before_frame: u64,
 }
 
 /// Indices into the per-CPU array of counters.

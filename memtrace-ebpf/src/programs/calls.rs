@@ -1,8 +1,10 @@
 //! The probes on functions. The same few programs serve every row of the probe table.
 
+use core::ffi::c_void;
+
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::pt_regs;
-use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
+use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_func_ip};
 use aya_ebpf::macros::{uprobe, uretprobe};
 use aya_ebpf::programs::{ProbeContext, RetProbeContext};
 use memtrace_ebpf::PAGE;
@@ -14,14 +16,14 @@ use crate::thread::{self, Ids, Pending, Thread};
 use crate::{read, ring};
 
 /// A probe's view of the interrupted function.
-struct Hit<'a> {
-    registers: &'a pt_regs,
+struct Hit {
+    registers: &'static pt_regs,
     recipe: Recipe,
     /// Copied out, because the verifier allows only constant offsets into the registers.
     arguments: [u64; 4],
 }
 
-impl Hit<'_> {
+impl Hit {
     #[inline(always)]
     fn new(context: &impl EbpfContext) -> Self {
         // SAFETY: a uprobe's context is the registers.
@@ -34,6 +36,24 @@ impl Hit<'_> {
     #[inline(always)]
     fn argument(&self, position: u8, absent: u64) -> u64 {
         if position == NO_ARGUMENT { absent } else { self.arguments[usize::from(position) % 4] }
+    }
+
+    #[inline(always)]
+    fn size(&self) -> u64 {
+        let (size, count) = (self.argument(self.recipe.size, 0), self.argument(self.recipe.count, 1));
+        if self.recipe.has(flag::WHOLE_PAGES) {
+            size.wrapping_add(PAGE - 1) & !(PAGE - 1)
+        } else if count > 1 && size > read::opaque(u64::MAX / count) {
+            // An overflow must not look like `realloc(block, 0)`, which frees.
+            u64::MAX
+        } else {
+            size.wrapping_mul(count)
+        }
+    }
+
+    #[inline(always)]
+    fn caller_after_return(&self) -> Caller {
+        Caller { ip: self.registers.rip, sp: self.registers.rsp, bp: self.registers.rbp }
     }
 
     /// The caller of a function whose return address is on top of the stack.
@@ -54,44 +74,74 @@ impl Hit<'_> {
 
 #[uprobe]
 pub fn call_entry(context: ProbeContext) -> u32 {
-    let hit = Hit::new(&context);
+    enter(&Hit::new(&context), false);
+    0
+}
+
+/// Runs at the entry, and at the return too unless it answers 1 at the entry (Linux 6.13).
+/// `#[uprobe]` would discard that answer.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "uprobe")]
+pub fn call_session(context: *mut c_void) -> u32 {
+    let hit = Hit::new(&ProbeContext::new(context));
+    // SAFETY: the helper takes the program's context.
+    if unsafe { bpf_get_func_ip(context) } == hit.registers.rip {
+        return u32::from(enter(&hit, true) == Exit::NotNeeded);
+    }
+    end_call(&hit, &hit.caller_after_return());
+    0
+}
+
+#[derive(PartialEq, Eq)]
+enum Exit {
+    Needed,
+    NotNeeded,
+}
+
+#[inline(always)]
+fn enter(hit: &Hit, may_foresee: bool) -> Exit {
     let old_block = hit.argument(hit.recipe.old_block, 0);
     if hit.recipe.has(flag::FREES_AT_ONCE) {
         if old_block != 0 {
             hit.send_release(kind::FREE, old_block);
         }
-    } else if let Some(thread) = Thread::current() {
-        if hit.recipe.has(flag::MARKS_STEP) {
-            let header = Ids::current().header(kind::STEP, hit.recipe.row, 0);
-            let step = Call { header, address: 0, size: thread::now(), python: 0 };
-            thread.send_with_stacks(step, &hit.caller_before_return());
-        } else {
-            begin_call(&hit, thread, old_block);
-        }
+        return Exit::NotNeeded;
     }
-    0
+    let ids = Ids::current();
+    let (Some(process), Some(thread)) = (ids.process(), Thread::current()) else { return Exit::NotNeeded };
+    let (kind, address, size) = if hit.recipe.has(flag::MARKS_STEP) {
+        (kind::STEP, 0, thread::now())
+    } else {
+        let pending = &thread.pending[usize::from(hit.recipe.layer) % layer::COUNT];
+        let slot = hit.registers.rsp;
+        // An allocator calls or jumps to another. Any other pending call is one whose exit was missed.
+        if slot < pending.slot || (slot == pending.slot && hit.recipe.row != pending.recipe.row) {
+            return Exit::NotNeeded;
+        }
+        let size = hit.size();
+        let mut forecast = 0;
+        if may_foresee && hit.recipe.has(flag::USES_THREAD_CACHE) && process.thread_cache_offset != 0 {
+            let variable = thread.control_block().wrapping_add(process.thread_cache_offset);
+            forecast = thread.cache.forecast(variable, size);
+        }
+        if forecast == 0 || !thread.cache.is_trusted() {
+            begin_call(hit, thread, size, forecast);
+            return Exit::Needed;
+        }
+        (kind::ALLOCATE_FORESEEN, forecast, size)
+    };
+    let call = Call { header: ids.header(kind, hit.recipe.row, 0), address, size, python: 0 };
+    thread.send_with_stacks(process, call, &hit.caller_before_return());
+    Exit::NotNeeded
 }
 
 #[inline(always)]
-fn begin_call(hit: &Hit, thread: &mut Thread, old_block: u64) {
-    let recipe = hit.recipe;
-    let pending = &mut thread.pending[usize::from(recipe.layer) % layer::COUNT];
-    let slot = hit.registers.rsp;
-    // An allocator calls or jumps to another. Any other pending call is one whose exit was missed.
-    if slot < pending.slot || (slot == pending.slot && recipe.row != pending.recipe.row) {
-        return;
-    }
-    let mut size = hit.argument(recipe.size, 0);
-    let count = hit.argument(recipe.count, 1);
-    // An overflow must not look like `realloc(block, 0)`, which frees.
-    let overflows = count > 1 && size > read::opaque(u64::MAX / count);
-    size = if overflows { u64::MAX } else { size.wrapping_mul(count) };
-    if recipe.has(flag::WHOLE_PAGES) {
-        size = size.wrapping_add(PAGE - 1) & !(PAGE - 1);
-    }
+fn begin_call(hit: &Hit, thread: &mut Thread, size: u64, forecast: u64) {
+    let (recipe, slot) = (hit.recipe, hit.registers.rsp);
     let return_address = if recipe.layer == layer::GPU { read::user_word(slot) } else { 0 };
-    let out_pointer = hit.argument(recipe.out_pointer, 0);
-    *pending = Pending { slot, return_address, size, old_block, out_pointer, recipe };
+    let (old_block, out_pointer) = (hit.argument(recipe.old_block, 0), hit.argument(recipe.out_pointer, 0));
+    thread.pending[usize::from(recipe.layer) % layer::COUNT] =
+        Pending { slot, return_address, size, old_block, out_pointer, forecast, recipe };
     if old_block != 0 {
         // Once the call has run, another thread may already have been given this address.
         hit.send_release(kind::FREE_BEGINS, old_block);
@@ -101,7 +151,7 @@ fn begin_call(hit: &Hit, thread: &mut Thread, old_block: u64) {
 #[uretprobe]
 pub fn call_return(context: RetProbeContext) -> u32 {
     let hit = Hit::new(&context);
-    end_call(&hit, &Caller { ip: hit.registers.rip, sp: hit.registers.rsp, bp: hit.registers.rbp });
+    end_call(&hit, &hit.caller_after_return());
     0
 }
 
@@ -122,8 +172,11 @@ fn end_call(hit: &Hit, caller: &Caller) {
     }
     pending.slot = 0;
     pending.return_address = 0;
-    let Pending { size, old_block, out_pointer, recipe, .. } = *pending;
+    let Pending { size, old_block, out_pointer, forecast, recipe, .. } = *pending;
     let result = hit.registers.rax;
+    if forecast != 0 {
+        thread.cache.check(forecast, result);
+    }
     let (succeeded, address) = if !recipe.has(flag::RETURNS_STATUS) {
         (result != 0 || size == 0, result)
     } else if result as u32 == 0 && out_pointer != 0 {
@@ -135,9 +188,11 @@ fn end_call(hit: &Hit, caller: &Caller) {
     if old_block != 0 {
         ring::send(ids.header(kind::SETTLE, recipe.row, succeeded.into()));
     }
-    if address != 0 {
+    if address != 0
+        && let Some(process) = ids.process()
+    {
         let header = ids.header(kind::ALLOCATE, recipe.row, 0);
-        thread.send_with_stacks(Call { header, address, size, python: 0 }, caller);
+        thread.send_with_stacks(process, Call { header, address, size, python: 0 }, caller);
     }
 }
 

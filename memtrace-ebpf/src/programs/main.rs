@@ -12,6 +12,7 @@ mod read;
 mod ring;
 mod syscalls;
 mod thread;
+mod thread_cache;
 
 /// The helpers that read memory are open to GPL-compatible programs only.
 #[unsafe(link_section = "license")]

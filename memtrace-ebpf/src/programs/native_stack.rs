@@ -25,9 +25,9 @@ const LARGEST_STACK: u64 = 64 << 20;
 const UNKNOWN_DEPTH: u64 = 60 << 10;
 
 #[inline(always)]
-fn depth(thread: &Thread, sp: u64) -> u64 {
+fn depth(thread: &mut Thread, sp: u64) -> u64 {
     // glibc and musl put a thread's control block just above its stack, except for the main thread.
-    let below_control_block = thread.control_block.wrapping_sub(sp);
+    let below_control_block = thread.control_block().wrapping_sub(sp);
     let below_main_top = thread.main_stack_top.wrapping_sub(sp);
     let nearest = below_control_block.min(below_main_top);
     if nearest < LARGEST_STACK { nearest } else { UNKNOWN_DEPTH }
@@ -35,7 +35,7 @@ fn depth(thread: &Thread, sp: u64) -> u64 {
 
 /// The number of the thread's native stack, `COPIED_STACK` or `NO_STACK`.
 #[inline(never)]
-pub fn identify(header: &Header, process: &Process, thread: &Thread, caller: &Caller) -> u32 {
+pub fn identify(header: &Header, process: &Process, thread: &mut Thread, caller: &Caller) -> u32 {
     let depth = depth(thread, caller.sp);
     // Of the calls with return probes, only a GPU call has traced calls inside it.
     let outer = &thread.pending[layer::GPU as usize];

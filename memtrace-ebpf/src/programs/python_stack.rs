@@ -1,15 +1,19 @@
 //! Walks the thread's Python frames, which are gone a moment after the probe.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::LruHashMap;
+use aya_ebpf::maps::{LruHashMap, PerCpuArray};
 use memtrace_ebpf::event::{Header, MAX_PYTHON_FRAMES, PythonFrame, PythonStack, kind};
-use memtrace_ebpf::mix;
-use memtrace_ebpf::settings::{PYTHON_FRAME_WORDS, Process, PythonWalk};
+use memtrace_ebpf::settings::{Process, PythonWalk, WINDOW_WORDS};
+use memtrace_ebpf::{PAGE, mix};
 
 use crate::{read, ring};
 
 #[map]
 static SENT_PYTHON_STACKS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1 << 15, 0);
+
+/// A preempting thread may overwrite this in mid-walk. The hash is then one that no other stack has.
+#[map]
+static FRAME_WINDOW: PerCpuArray<[u64; WINDOW_WORDS]> = PerCpuArray::with_max_entries(1, 0);
 
 /// The hash of the thread's Python frames, or zero. The frames themselves are sent once for each hash.
 #[inline(never)]
@@ -22,9 +26,10 @@ pub fn identify(header: &Header, process: &Process, control_block: u64) -> u64 {
     if innermost == 0 {
         return 0;
     }
-    let hash = hash_frames(walk, innermost, mix(1, process.address_space));
+    let salt = mix(1, process.address_space);
+    let hash = hash_frames(walk, innermost, salt);
     if SENT_PYTHON_STACKS.get_ptr(hash).is_none() {
-        send_frames(header, walk, innermost, hash);
+        send_frames(header, walk, innermost, salt, hash);
     }
     hash
 }
@@ -42,20 +47,55 @@ fn innermost_frame(walk: &PythonWalk, control_block: u64) -> u64 {
     if walk.through_cframe == 0 { frame } else { field(frame, walk.cframe_offset) }
 }
 
+/// A copy of the memory that ends with one frame, and often holds its callers too.
+struct Window<'a> {
+    walk: &'a PythonWalk,
+    words: *mut [u64; WINDOW_WORDS],
+    start: u64,
+    /// The address of the last frame that lies wholly in the window.
+    last_frame: u64,
+}
+
+impl Window<'_> {
+    #[inline(always)]
+    fn fetch(&mut self, frame: u64) -> bool {
+        // What lies before the frame's own page may not be mapped.
+        let before = (frame % PAGE).min(self.walk.bytes_before_frame);
+        (self.start, self.last_frame) = (frame - before, frame);
+        let bytes =
+            (before + u64::from(self.walk.frame_bytes)).wrapping_sub(1) % (WINDOW_WORDS as u64 * 8) + 1;
+        // SAFETY: `bytes` is at most the size of `words`.
+        unsafe {
+            read::user_bytes(
+                self.words.cast(),
+                read::opaque(bytes).min(WINDOW_WORDS as u64 * 8) as u32,
+                self.start,
+            )
+        }
+    }
+
+    #[inline(always)]
+    fn word(&self, frame: u64, position: u16) -> u64 {
+        let index = frame.wrapping_sub(self.start) as usize / 8 + usize::from(position);
+        // SAFETY: the index is masked to the buffer.
+        unsafe { (*self.words)[index % WINDOW_WORDS] }
+    }
+}
+
 /// Calls `visit` for each frame, and returns how many there were.
 #[inline(always)]
-fn for_each_frame(walk: &PythonWalk, mut address: u64, mut visit: impl FnMut(usize, PythonFrame)) -> usize {
-    let mut words = [0u64; PYTHON_FRAME_WORDS];
+fn for_each_frame(walk: &PythonWalk, mut frame: u64, mut visit: impl FnMut(usize, PythonFrame)) -> usize {
+    let Some(words) = FRAME_WINDOW.get_ptr_mut(0) else { return 0 };
+    let mut window = Window { walk, words, start: 0, last_frame: 0 };
     for index in 0..MAX_PYTHON_FRAMES {
-        let bytes = (walk.frame_bytes.wrapping_sub(1) % size_of_val(&words) as u32) + 1;
-        // SAFETY: `bytes` is at most the size of `words`.
-        if address == 0 || !unsafe { read::user_bytes(words.as_mut_ptr().cast(), bytes, address) } {
+        let is_in_window = frame.wrapping_sub(window.start) <= window.last_frame.wrapping_sub(window.start);
+        if frame == 0 || !(is_in_window || window.fetch(frame)) {
             return index;
         }
-        let word = |position: u16| words[usize::from(position) % PYTHON_FRAME_WORDS];
+        let word = |position| window.word(frame, position);
         let position = word(walk.position_word) & walk.position_mask;
         visit(index, PythonFrame { code: word(walk.code_word), position, kind: word(walk.kind_word) });
-        address = word(walk.previous_word);
+        frame = word(walk.previous_word);
     }
     MAX_PYTHON_FRAMES
 }
@@ -67,11 +107,19 @@ fn hash_frames(walk: &PythonWalk, innermost: u64, mut hash: u64) -> u64 {
 }
 
 #[inline(never)]
-fn send_frames(header: &Header, walk: &PythonWalk, innermost: u64, hash: u64) {
+fn send_frames(header: &Header, walk: &PythonWalk, innermost: u64, salt: u64, hash: u64) {
     let Some(mut record) = ring::reserve_spare(size_of::<PythonStack>()) else { return };
     // SAFETY: the record has this size and alignment, and any bytes are a valid value.
     let stack = unsafe { &mut *record.as_mut_ptr().cast::<PythonStack>() };
-    let count = for_each_frame(walk, innermost, |index, frame| stack.frames[index] = frame);
+    let mut check = salt;
+    let count = for_each_frame(walk, innermost, |index, frame| {
+        stack.frames[index] = frame;
+        check = mix(mix(check, frame.code), frame.position);
+    });
+    if check != hash {
+        // One of the two walks was disturbed.
+        return record.discard(ring::QUIETLY);
+    }
     stack.header = Header { kind: kind::PYTHON_STACK, detail: count as u32, ..*header };
     stack.hash = hash;
     record.submit(ring::QUIETLY);

@@ -4,6 +4,7 @@ use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use memtrace_ebpf::PAGE;
 use memtrace_ebpf::event::{Call, Caller, Range, kind, mapping};
+use memtrace_ebpf::settings::Process;
 
 use crate::thread::{self, Ids, Thread};
 use crate::{output, read, ring};
@@ -67,7 +68,7 @@ pub fn sys_exit(context: RawTracePointContext) -> i32 {
     let Some(process) = ids.process() else { return 0 };
     let (registers, result) = (Registers(context.arg(0)), context.arg::<u64>(1));
     match register!(registers, orig_rax) {
-        number @ (MMAP | MUNMAP | MREMAP | BRK) => mapping_changed(ids, number, registers, result),
+        number @ (MMAP | MUNMAP | MREMAP | BRK) => mapping_changed(ids, process, number, registers, result),
         number @ (WRITE | WRITEV) if process.wants_output != 0 && result < LOWEST_ERROR => {
             let (descriptor, buffer) = (register!(registers, rdi), register!(registers, rsi));
             if matches!(descriptor, 1 | 2) {
@@ -85,7 +86,7 @@ pub fn sys_exit(context: RawTracePointContext) -> i32 {
 }
 
 #[inline(always)]
-fn mapping_changed(ids: Ids, number: u64, registers: Registers, result: u64) {
+fn mapping_changed(ids: Ids, process: &Process, number: u64, registers: Registers, result: u64) {
     let Some(thread) = Thread::current() else { return };
     // A failed `brk` returns the old break, not an error.
     let succeeded = if number == BRK { result == register!(registers, rdi) } else { result < LOWEST_ERROR };
@@ -116,7 +117,7 @@ fn mapping_changed(ids: Ids, number: u64, registers: Registers, result: u64) {
     // What an allocator maps is counted as the blocks that it hands out.
     if !thread.is_in_allocator(caller.sp) {
         let call = Call { header: ids.header(kind::MAP, row, 0), address, size, python: 0 };
-        thread.send_with_stacks(call, &caller);
+        thread.send_with_stacks(process, call, &caller);
     }
 }
 

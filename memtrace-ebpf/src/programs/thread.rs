@@ -10,6 +10,7 @@ use memtrace_ebpf::event::{Call, Caller, Header};
 use memtrace_ebpf::recipe::{Recipe, layer};
 use memtrace_ebpf::settings::{Kernel, Process, counter};
 
+use crate::thread_cache::ThreadCache;
 use crate::{native_stack, python_stack, read, ring};
 
 #[unsafe(no_mangle)]
@@ -42,6 +43,8 @@ pub struct Pending {
     pub size: u64,
     pub old_block: u64,
     pub out_pointer: u64,
+    /// What the call was foreseen to return, or zero.
+    pub forecast: u64,
     pub recipe: Recipe,
 }
 
@@ -50,12 +53,13 @@ pub struct Pending {
 pub struct Thread {
     pub pending: [Pending; layer::COUNT],
     /// The address of the thread's control block (`pthread_self`).
-    pub control_block: u64,
+    control_block: u64,
     pub main_stack_top: u64,
     /// The program break when the running `brk` call began.
     pub old_break: u64,
     /// Nonzero while a syscall owes user space a `SETTLE`.
     pub unmapping: u64,
+    pub cache: ThreadCache,
     stacks_taken: u64,
 }
 
@@ -161,18 +165,22 @@ impl Thread {
         self.pending.iter().any(|call| call.slot >= sp)
     }
 
-    /// Sends `call` with the thread's native and Python stacks.
     #[inline(always)]
-    pub fn send_with_stacks(&mut self, mut call: Call, caller: &Caller) {
-        let ids = Ids { pid: call.header.pid, tid: call.header.tid };
-        let Some(process) = ids.process() else { return };
+    pub fn control_block(&mut self) -> u64 {
+        // It is zero until the loader has set the main thread up.
         if self.control_block == 0 {
             self.control_block = task_word(kernel().task_fsbase);
         }
+        self.control_block
+    }
+
+    /// Sends `call` with the thread's native and Python stacks.
+    #[inline(always)]
+    pub fn send_with_stacks(&mut self, process: &Process, mut call: Call, caller: &Caller) {
         self.stacks_taken = self.stacks_taken.wrapping_add(1);
         let start = if self.stacks_taken.is_multiple_of(TIMING_SAMPLE) { now() } else { 0 };
         call.header.detail = native_stack::identify(&call.header, process, self, caller);
-        call.python = python_stack::identify(&call.header, process, self.control_block);
+        call.python = python_stack::identify(&call.header, process, self.control_block());
         if start != 0 {
             ring::count(counter::STACK_NANOSECONDS, now().wrapping_sub(start).wrapping_mul(TIMING_SAMPLE));
         }

@@ -69,6 +69,11 @@ impl Checks {
             "no working uprobe_multi links, so detaching takes longer; Linux 6.10 has them",
         );
         self.either(
+            kernel.attacher.has_sessions,
+            "uprobe sessions work, so most mallocs need no return probe",
+            "no uprobe sessions, so each malloc takes one more trap; Linux 6.13 has them",
+        );
+        self.either(
             kernel.features.safe_return_probes,
             "return probes are safe under seccomp",
             "return probes can kill a job under seccomp, so slower probes are used; update the kernel",

@@ -33,7 +33,10 @@ impl Engine {
             Event::FreeBegins(release) => {
                 blocks.begin_free(header.tid, memory_of(header), release.address, header.detail)
             }
-            Event::Allocate(call) => self.allocate(call),
+            Event::Allocate { call, traps } => {
+                process.traps += traps;
+                self.allocate(call);
+            }
             Event::Map(call) => self.map(call),
             Event::UnmapBegins(unmapped) => {
                 let range = unmapped.address..unmapped.address.saturating_add(unmapped.size);
@@ -107,7 +110,6 @@ impl Engine {
     fn allocate(&mut self, call: &Call) {
         let owner = self.owner(call, memory_of(&call.header), call.header.row);
         let Some((owner, process)) = owner.zip(self.running.get_mut(&call.header.pid)) else { return };
-        process.traps += 2;
         let track = self.tracks.find(owner);
         process.blocks.allocate(&mut self.tracks, owner.memory, call.address, call.size, track);
     }

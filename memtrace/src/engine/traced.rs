@@ -37,6 +37,7 @@ pub struct Image {
     pub unwinder: Unwinder,
     pub address_space: u64,
     pub modules_changed: bool,
+    thread_cache_offset: u64,
     pub interpreter: Option<Interpreter>,
     pub python_stacks: FxHashMap<u64, StackId>,
     /// The stack that each thread has just sent a copy of.
@@ -55,6 +56,7 @@ impl Image {
             unwinder: Unwinder::default(),
             address_space,
             modules_changed: true,
+            thread_cache_offset: 0,
             interpreter: None,
             python_stacks: FxHashMap::default(),
             copied: FxHashMap::default(),
@@ -67,7 +69,25 @@ impl Image {
 
     pub fn settings(&self, wants_output: bool) -> Process {
         let python = self.interpreter.as_ref().map(|interpreter| interpreter.walk).unwrap_or_default();
-        Process { address_space: self.address_space, wants_output: wants_output.into(), python }
+        Process {
+            address_space: self.address_space,
+            wants_output: wants_output.into(),
+            thread_cache_offset: self.thread_cache_offset,
+            python,
+        }
+    }
+
+    /// Locates glibc's thread cache once the loader has relocated it, and says whether it just did.
+    pub fn locate_thread_cache(&mut self, catalogue: &mut Catalogue) -> bool {
+        if self.thread_cache_offset != 0 {
+            return false;
+        }
+        let offset = self.unwinder.modules().iter().find_map(|module| {
+            let word = catalogue.entry(module).plan.iter().find_map(|function| function.thread_cache_word)?;
+            self.memory.read::<u64>(word.wrapping_add(module.bias))
+        });
+        self.thread_cache_offset = offset.unwrap_or(0);
+        self.thread_cache_offset != 0
     }
 
     /// Connects to the interpreter once it has started, and says whether it just did.

@@ -74,7 +74,7 @@ impl Engine {
         // Events are on before the mappings are read, so that no library slips in between.
         self.publish_settings(pid);
         self.refresh_modules(pid);
-        self.connect_interpreter(pid);
+        self.connect_runtimes(pid);
         self.probe_new_modules(pid)
     }
 
@@ -122,7 +122,14 @@ impl Engine {
         }
     }
 
-    fn connect_interpreter(&mut self, pid: Pid) {
+    fn connect_runtimes(&mut self, pid: Pid) {
+        if self
+            .running
+            .get_mut(&pid)
+            .is_some_and(|process| process.image.locate_thread_cache(&mut self.catalogue))
+        {
+            self.publish_settings(pid);
+        }
         match self.running.get_mut(&pid).map(|process| process.image.connect_interpreter(&mut self.catalogue))
         {
             Some(Ok(true)) => self.publish_settings(pid),
@@ -172,7 +179,7 @@ impl Engine {
         ended.iter().for_each(|pid| self.retire(*pid, now));
         for pid in self.running.keys().copied().collect::<Vec<_>>() {
             self.refresh_modules(pid);
-            self.connect_interpreter(pid);
+            self.connect_runtimes(pid);
             if let Err(error) = self.probe_new_modules(pid) {
                 self.note(format!("{error}."));
             }

@@ -56,6 +56,12 @@ pub(super) fn discover(attacher: &mut Attacher, counters: &Counters) -> io::Resu
     links.absorb(probe(attacher, Program::SelfTest, entry + STEPPED_INSTRUCTION, us)?);
     let stepped_trap_seconds = (seconds_a_call() - trap_seconds).max(trap_seconds);
     let safe_return_probes = filtered_child_survives(attacher, entry, &mut links)?;
+    if attacher.uses_multi_links()
+        && let Ok(session) = probe(attacher, Program::SelfTestSession, entry, us)
+    {
+        attacher.has_sessions = true;
+        links.absorb(session);
+    }
     Ok(Features { safe_return_probes, trap_seconds, stepped_trap_seconds })
 }
 

@@ -125,7 +125,11 @@ impl Kernel {
         let mut attacher = Attacher::new(ebpf, linked);
         let no_uprobes = |error| KernelError::new(&error, "probe user functions", "CONFIG_UPROBE_EVENTS=y");
         let features = features::discover(&mut attacher, &counters).map_err(no_uprobes)?;
-        let exit = if features.safe_return_probes { Program::Return } else { Program::Ret };
+        let exit = match (features.safe_return_probes, attacher.has_sessions) {
+            (true, true) => Program::Session,
+            (true, false) => Program::Return,
+            (false, _) => Program::Ret,
+        };
         attacher.load(Program::Entry).and_then(|()| attacher.load(exit)).map_err(no_uprobes)?;
         Ok((Self { attacher, features, counters, stack_tree, processes, logger }, ring))
     }

@@ -8,8 +8,9 @@ use std::path::Path;
 use aya::Ebpf;
 use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeAttachPoint, UProbeLink, UProbeScope};
+use memtrace_ebpf::recipe::flag;
 
-use super::multi;
+use super::multi::{self, When};
 use super::plan::{Plan, Point};
 use crate::target::Pid;
 
@@ -18,8 +19,11 @@ pub enum Program {
     Entry,
     Return,
     Ret,
+    /// Both `Entry` and `Return`.
+    Session,
     SelfTest,
     SelfTestReturn,
+    SelfTestSession,
 }
 
 /// How to see a function's result.
@@ -62,12 +66,13 @@ pub struct Attacher {
     linked: Option<multi::Linked>,
     /// Programs are loaded on first use, because the verifier takes its time.
     multi_programs: Vec<(Program, OwnedFd)>,
+    pub has_sessions: bool,
 }
 
 impl Attacher {
     /// Uses multi links if there is a `linked`, and perf links otherwise.
     pub(super) fn new(ebpf: Ebpf, linked: Option<multi::Linked>) -> Self {
-        Self { ebpf, linked, multi_programs: Vec::new() }
+        Self { ebpf, linked, multi_programs: Vec::new(), has_sessions: false }
     }
 
     pub fn uses_multi_links(&self) -> bool {
@@ -80,8 +85,18 @@ impl Attacher {
 
     pub fn attach_plan(&mut self, plan: &Plan, file: &Path, pid: Pid, exits: Exits) -> io::Result<Links> {
         let with_exits = plan.iter().filter(|function| function.row.needs_exit());
+        let entries: Vec<Point> = plan.iter().map(|function| function.entry).collect();
         // Exits come first, so that no call begins whose end would be missed.
         let mut links = match exits {
+            // A function that may throw gets no session, whatever the program would answer.
+            Exits::ReturnProbes if self.has_sessions => {
+                let is_marker = |point: &Point| point.recipe.has(flag::MARKS_STEP);
+                let (markers, allocators): (Vec<Point>, Vec<Point>) =
+                    entries.into_iter().partition(is_marker);
+                let mut links = self.attach(Program::Session, file, &allocators, pid)?;
+                links.absorb(self.attach(Program::Entry, file, &markers, pid)?);
+                return Ok(links);
+            }
             Exits::ReturnProbes => {
                 let entries: Vec<Point> = with_exits.map(|function| function.entry).collect();
                 self.attach(Program::Return, file, &entries, pid)?
@@ -93,7 +108,6 @@ impl Attacher {
                 self.attach(Program::Ret, file, &returns, pid)?
             }
         };
-        let entries: Vec<Point> = plan.iter().map(|function| function.entry).collect();
         links.absorb(self.attach(Program::Entry, file, &entries, pid)?);
         Ok(links)
     }
@@ -113,9 +127,8 @@ impl Attacher {
         }
         self.load(program)?;
         if self.uses_multi_links() {
-            let on_return = matches!(program, Program::Return | Program::SelfTestReturn);
             for (_, loaded) in self.multi_programs.iter().filter(|(which, _)| *which == program) {
-                links.multi.push(multi::attach(loaded.as_fd(), file, points, pid, on_return)?);
+                links.multi.push(multi::attach(loaded.as_fd(), file, points, pid, program.when())?);
             }
             return Ok(links);
         }
@@ -134,7 +147,7 @@ impl Attacher {
     pub(super) fn load(&mut self, program: Program) -> io::Result<()> {
         match &self.linked {
             Some(_) if self.multi_programs.iter().any(|(which, _)| *which == program) => {}
-            Some(linked) => self.multi_programs.push((program, linked.load(program.name())?)),
+            Some(linked) => self.multi_programs.push((program, linked.load(program.name(), program.when())?)),
             None => {
                 let probe = self.perf_program(program)?;
                 if probe.fd().is_err() {
@@ -155,12 +168,21 @@ impl Attacher {
 }
 
 impl Program {
+    fn when(self) -> When {
+        match self {
+            Self::Entry | Self::Ret | Self::SelfTest => When::AtInstruction,
+            Self::Return | Self::SelfTestReturn => When::OnReturn,
+            Self::Session | Self::SelfTestSession => When::Session,
+        }
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::Entry => "call_entry",
             Self::Return => "call_return",
             Self::Ret => "call_ret",
-            Self::SelfTest => "self_test",
+            Self::Session => "call_session",
+            Self::SelfTest | Self::SelfTestSession => "self_test",
             Self::SelfTestReturn => "self_test_return",
         }
     }

@@ -17,8 +17,24 @@ use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type};
 use super::plan::Point;
 use crate::target::Pid;
 
-const ATTACH_TYPE: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
 const RETURN_PROBES: u32 = 1;
+
+/// When a program runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum When {
+    AtInstruction,
+    OnReturn,
+    /// At the instruction, and on return if it asks for that (Linux 6.13).
+    Session,
+}
+
+impl When {
+    fn attach_type(self) -> u32 {
+        /// `BPF_TRACE_UPROBE_SESSION`
+        const SESSION: u32 = 57;
+        if self == Self::Session { SESSION } else { bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32 }
+    }
+}
 
 /// The object's programs, bound to the maps that aya has made.
 pub struct Linked(Object);
@@ -42,14 +58,14 @@ impl Linked {
     }
 
     /// The kernel must be told at load time that a program is for multi links.
-    pub fn load(&self, name: &str) -> io::Result<OwnedFd> {
+    pub fn load(&self, name: &str, when: When) -> io::Result<OwnedFd> {
         let program = self.0.programs.get(name).ok_or(io::ErrorKind::NotFound)?;
         let function = self.0.functions.get(&program.function_key()).ok_or(io::ErrorKind::NotFound)?;
         bpf(bpf_cmd::BPF_PROG_LOAD, |attributes| {
             // SAFETY: all zeroes are a valid value of each of the union's fields.
             let load = unsafe { &mut attributes.__bindgen_anon_3 };
             load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
-            load.expected_attach_type = ATTACH_TYPE;
+            load.expected_attach_type = when.attach_type();
             load.insns = function.instructions.as_ptr() as u64;
             load.insn_cnt = function.instructions.len() as u32;
             load.license = program.license.as_ptr() as u64;
@@ -65,7 +81,7 @@ pub fn attach(
     file: &Path,
     points: &[Point],
     pid: Pid,
-    on_return: bool,
+    when: When,
 ) -> io::Result<OwnedFd> {
     let path = CString::new(file.as_os_str().as_bytes())?;
     let offsets: Vec<u64> = points.iter().map(|point| point.offset).collect();
@@ -74,14 +90,14 @@ pub fn attach(
         // SAFETY: all zeroes are a valid value of each of the union's fields.
         let create = unsafe { &mut attributes.link_create };
         create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
-        create.attach_type = ATTACH_TYPE;
+        create.attach_type = when.attach_type();
         // SAFETY: as above.
         let multi = unsafe { &mut create.__bindgen_anon_3.uprobe_multi };
         multi.path = path.as_ptr() as u64;
         multi.offsets = offsets.as_ptr() as u64;
         multi.cookies = cookies.as_ptr() as u64;
         multi.cnt = points.len() as u32;
-        multi.flags = if on_return { RETURN_PROBES } else { 0 };
+        multi.flags = if when == When::OnReturn { RETURN_PROBES } else { 0 };
         multi.pid = pid;
     })
 }

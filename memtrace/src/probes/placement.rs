@@ -63,6 +63,18 @@ fn is_emulated(instruction: &Instruction) -> bool {
     }
 }
 
+/// Where the loader stores the offset of the first thread-local variable that `function` reads.
+pub fn first_thread_local(function: &[Instruction]) -> Option<u64> {
+    function.iter().enumerate().find_map(|(index, read)| {
+        let is_load = |instruction: &Instruction| instruction.code() == Code::Mov_r64_rm64;
+        let base =
+            Some(read.memory_base()).filter(|_| is_load(read) && read.segment_prefix() == Register::FS)?;
+        let offset_load =
+            function[..index].iter().rfind(|earlier| is_load(earlier) && earlier.op0_register() == base)?;
+        offset_load.is_ip_rel_memory_operand().then(|| offset_load.ip_rel_memory_address())
+    })
+}
+
 /// The `ret` instructions by which `function` can return, those of its tail calls included.
 pub fn returns(binary: &Binary, function: &Range<u64>) -> Vec<u64> {
     let mut pieces = vec![function.clone()];

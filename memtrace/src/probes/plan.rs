@@ -34,6 +34,8 @@ pub struct PlannedFunction {
     pub returns: Vec<Point>,
     /// The file addresses of the row's `nested_under`.
     pub nested_under: Option<Range<u64>>,
+    /// The file address of the word that locates glibc's thread cache.
+    pub thread_cache_word: Option<u64>,
 }
 
 /// In the order of the table, so that frees are probed before allocations are.
@@ -109,7 +111,9 @@ fn place(
     nested_under: Option<Range<u64>>,
 ) -> Option<PlannedFunction> {
     let point = |address| Some(Point { offset: binary.file_offset(address)?, recipe });
-    let emulated = placement::emulated_entry(&binary.instructions(&symbol.addresses()), recipe);
+    let instructions = binary.instructions(&symbol.addresses());
+    let emulated = placement::emulated_entry(&instructions, recipe);
+    let has_thread_cache = recipe.has(flag::USES_THREAD_CACHE) && recipe.has(flag::SIZE_HEADER);
     let returns = if row.needs_exit() { placement::returns(binary, &symbol.addresses()) } else { Vec::new() };
     Some(PlannedFunction {
         row,
@@ -118,5 +122,6 @@ fn place(
         emulated_at: emulated.map(|address| address - symbol.address),
         returns: returns.into_iter().filter_map(point).collect(),
         nested_under,
+        thread_cache_word: placement::first_thread_local(&instructions).filter(|_| has_thread_cache),
     })
 }

@@ -64,7 +64,7 @@ pub const TABLE: &[Row] = &[
     libc("free").frees(0).with(flag::FREES_AT_ONCE),
     libc("realloc").frees(0).size(1),
     libc("reallocarray").frees(0).count(1).size(2),
-    libc("malloc").size(0),
+    libc("malloc").size(0).with(flag::USES_THREAD_CACHE),
     libc("calloc").count(0).size(1),
     libc("posix_memalign").stores_at(0).size(2).with(flag::RETURNS_STATUS),
     libc("aligned_alloc").size(1),

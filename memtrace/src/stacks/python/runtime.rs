@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use memtrace_ebpf::settings::{PYTHON_FRAME_WORDS, PythonWalk};
+use memtrace_ebpf::settings::{PythonWalk, WINDOW_WORDS};
 
 use super::Interpreter;
 use super::code::CodeReader;
@@ -117,8 +117,7 @@ fn walk(memory: &Memory, runtime: u64, layout: &Layout<u64>) -> Option<PythonWal
         .find_map(|state| path_to_state(memory, field(state, layout.thread_id)?, state))?;
     let fields = [layout.frame_previous, layout.frame_code, layout.frame_position, layout.frame_kind];
     let [previous_word, code_word, position_word, kind_word] = fields.map(|offset| (offset / 8) as u16);
-    let words =
-        fields.iter().max().map(|last| last / 8 + 1).filter(|words| *words <= PYTHON_FRAME_WORDS as u64)?;
+    let words = fields.iter().max().map(|last| last / 8 + 1).filter(|words| *words <= WINDOW_WORDS as u64)?;
     Some(PythonWalk {
         table_offset,
         state_offset,
@@ -130,6 +129,7 @@ fn walk(memory: &Memory, runtime: u64, layout: &Layout<u64>) -> Option<PythonWal
         code_word,
         position_word,
         kind_word,
+        bytes_before_frame: if layout.minor >= 11 { (WINDOW_WORDS as u64 - words) * 8 } else { 0 },
         // Before 3.11 the position is an `int`.
         position_mask: if layout.minor >= 11 {
             u64::MAX
