@@ -1,1 +1,13 @@
+//! Runs the memtrace binary against real processes. Start these with `cargo xtask test`.
 
+#[macro_use]
+mod support;
+
+mod clocks;
+mod errors;
+mod exact;
+mod frameworks;
+mod lifecycle;
+mod python;
+mod safety;
+mod verdicts;

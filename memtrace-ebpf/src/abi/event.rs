@@ -47,7 +47,7 @@ pub mod mapping {
     pub const BREAK: u16 = 4;
 }
 
-/// In place of a native stack: the ring had no room for a copy.
+/// No native stack has this number.
 pub const NO_STACK: u32 = 0;
 /// In place of a native stack: it is the copy that this thread has just sent.
 pub const COPIED_STACK: u32 = u32::MAX;
@@ -104,6 +104,7 @@ pub struct Caller {
 }
 
 /// Precedes the pages of a stack, from the one that holds the stack pointer. Unreadable pages are zeroes.
+/// It comes without pages when the ring is crowded.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct StackCopy {

@@ -25,6 +25,10 @@ pub mod flag {
     pub const SIZE_HEADER: u8 = 1 << 4;
     /// In glibc, serves small requests from the thread's cache.
     pub const USES_THREAD_CACHE: u8 = 1 << 5;
+    /// The entry probe sits after the function's first `push`.
+    pub const AFTER_PUSH: u8 = 1 << 6;
+    /// The exit probe sits on a tail call of `memset`, whose first argument will be the result.
+    pub const BEFORE_MEMSET: u8 = 1 << 7;
 }
 
 #[repr(C)]

@@ -21,6 +21,7 @@ struct Hit {
     recipe: Recipe,
     /// Copied out, because the verifier allows only constant offsets into the registers.
     arguments: [u64; 4],
+    result: u64,
 }
 
 impl Hit {
@@ -30,7 +31,12 @@ impl Hit {
         let registers = unsafe { &*context.as_ptr().cast::<pt_regs>() };
         // SAFETY: the helper takes the program's context.
         let recipe = bytemuck::cast(unsafe { bpf_get_attach_cookie(context.as_ptr()) });
-        Self { registers, recipe, arguments: [registers.rdi, registers.rsi, registers.rdx, registers.rcx] }
+        Self {
+            registers,
+            recipe,
+            arguments: [registers.rdi, registers.rsi, registers.rdx, registers.rcx],
+            result: registers.rax,
+        }
     }
 
     #[inline(always)]
@@ -56,10 +62,15 @@ impl Hit {
         Caller { ip: self.registers.rip, sp: self.registers.rsp, bp: self.registers.rbp }
     }
 
-    /// The caller of a function whose return address is on top of the stack.
+    /// Where the return address is, at an entry or a `ret`.
+    #[inline(always)]
+    fn return_slot(&self) -> u64 {
+        self.registers.rsp.wrapping_add(if self.recipe.has(flag::AFTER_PUSH) { 8 } else { 0 })
+    }
+
     #[inline(always)]
     fn caller_before_return(&self) -> Caller {
-        let slot = self.registers.rsp;
+        let slot = self.return_slot();
         Caller { ip: read::user_word(slot), sp: slot.wrapping_add(8), bp: self.registers.rbp }
     }
 
@@ -113,7 +124,7 @@ fn enter(hit: &Hit, may_foresee: bool) -> Exit {
         (kind::STEP, 0, thread::now())
     } else {
         let pending = &thread.pending[usize::from(hit.recipe.layer) % layer::COUNT];
-        let slot = hit.registers.rsp;
+        let slot = hit.return_slot();
         // An allocator calls or jumps to another. Any other pending call is one whose exit was missed.
         if slot < pending.slot || (slot == pending.slot && hit.recipe.row != pending.recipe.row) {
             return Exit::NotNeeded;
@@ -137,7 +148,7 @@ fn enter(hit: &Hit, may_foresee: bool) -> Exit {
 
 #[inline(always)]
 fn begin_call(hit: &Hit, thread: &mut Thread, size: u64, forecast: u64) {
-    let (recipe, slot) = (hit.recipe, hit.registers.rsp);
+    let (recipe, slot) = (hit.recipe, hit.return_slot());
     let return_address = if recipe.layer == layer::GPU { read::user_word(slot) } else { 0 };
     let (old_block, out_pointer) = (hit.argument(recipe.old_block, 0), hit.argument(recipe.out_pointer, 0));
     thread.pending[usize::from(recipe.layer) % layer::COUNT] =
@@ -173,7 +184,7 @@ fn end_call(hit: &Hit, caller: &Caller) {
     pending.slot = 0;
     pending.return_address = 0;
     let Pending { size, old_block, out_pointer, forecast, recipe, .. } = *pending;
-    let result = hit.registers.rax;
+    let result = if hit.recipe.has(flag::BEFORE_MEMSET) { hit.arguments[0] } else { hit.result };
     if forecast != 0 {
         thread.cache.check(forecast, result);
     }

@@ -1,7 +1,7 @@
 //! Recognises a native stack by its return addresses, or copies it for user space to unwind.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{HashMap, PerCpuArray};
+use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray};
 use memtrace_ebpf::event::{COPIED_STACK, Caller, Header, NO_STACK, StackCopy, kind};
 use memtrace_ebpf::recipe::layer;
 use memtrace_ebpf::settings::Process;
@@ -13,6 +13,9 @@ use crate::{read, ring};
 
 #[map]
 static STACK_TREE: HashMap<u64, Node> = HashMap::with_max_entries(MAX_NODES, 0);
+
+#[map]
+static COPIED_ROOTS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1 << 13, 0);
 
 /// Uprobe programs can be preempted, so another thread may overwrite this in mid-use.
 /// The hash then differs, and the stack is copied as if it were new.
@@ -33,7 +36,7 @@ fn depth(thread: &mut Thread, sp: u64) -> u64 {
     if nearest < LARGEST_STACK { nearest } else { UNKNOWN_DEPTH }
 }
 
-/// The number of the thread's native stack, `COPIED_STACK` or `NO_STACK`.
+/// The number of the thread's native stack, or `COPIED_STACK`.
 #[inline(never)]
 pub fn identify(header: &Header, process: &Process, thread: &mut Thread, caller: &Caller) -> u32 {
     let depth = depth(thread, caller.sp);
@@ -94,26 +97,33 @@ fn hash_of_slots(leaf: &Node, sp: u64) -> u64 {
 #[inline(never)]
 fn copy(header: &Header, caller: &Caller, outer: &Pending, root_key: u64, depth: u64) -> u32 {
     let head = StackCopy {
-        header: Header { kind: kind::STACK_COPY, ..*header },
+        header: Header { kind: kind::STACK_COPY, detail: 0, ..*header },
         caller: *caller,
         root_key,
         hidden_slot: outer.slot,
         hidden_return: outer.return_address,
     };
+    let is_first = COPIED_ROOTS.get_ptr(root_key).is_none();
     // A reservation's size must be a constant.
-    match (caller.sp % PAGE + depth).div_ceil(PAGE) {
-        pages @ ..=2 => copy_pages::<2>(&head, pages),
-        pages @ ..=4 => copy_pages::<4>(&head, pages),
-        pages @ ..=8 => copy_pages::<8>(&head, pages),
-        pages @ ..=20 => copy_pages::<20>(&head, pages),
-        pages => copy_pages::<120>(&head, pages),
+    let was_sent = match (caller.sp % PAGE + depth).div_ceil(PAGE) {
+        pages @ ..=2 => copy_pages::<2>(&head, pages, is_first),
+        pages @ ..=4 => copy_pages::<4>(&head, pages, is_first),
+        pages @ ..=8 => copy_pages::<8>(&head, pages, is_first),
+        pages @ ..=20 => copy_pages::<20>(&head, pages, is_first),
+        pages => copy_pages::<120>(&head, pages, is_first),
+    };
+    if !was_sent {
+        ring::send(head);
+    } else if is_first {
+        let _ = COPIED_ROOTS.insert(root_key, 0, 0);
     }
+    COPIED_STACK
 }
 
 #[inline(never)]
-fn copy_pages<const ROOM: usize>(head: &StackCopy, pages: u64) -> u32 {
+fn copy_pages<const ROOM: usize>(head: &StackCopy, pages: u64, is_first: bool) -> bool {
     const HEAD: usize = size_of::<StackCopy>();
-    let Some(mut record) = ring::reserve_spare(HEAD + ROOM * PAGE as usize) else { return NO_STACK };
+    let Some(mut record) = ring::reserve_spare(HEAD + ROOM * PAGE as usize, is_first) else { return false };
     let start = record.as_mut_ptr();
     let first_page = head.caller.sp & !(PAGE - 1);
     let mut copied = 0;
@@ -125,6 +135,6 @@ fn copy_pages<const ROOM: usize>(head: &StackCopy, pages: u64) -> u32 {
     let header = Header { detail: copied as u32, ..head.header };
     // SAFETY: a record is aligned to eight bytes and has room for its head.
     unsafe { start.cast::<StackCopy>().write(StackCopy { header, ..*head }) };
-    record.submit(ring::QUIETLY);
-    COPIED_STACK
+    record.submit(ring::AT_ONCE);
+    true
 }

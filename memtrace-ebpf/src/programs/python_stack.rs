@@ -108,7 +108,7 @@ fn hash_frames(walk: &PythonWalk, innermost: u64, mut hash: u64) -> u64 {
 
 #[inline(never)]
 fn send_frames(header: &Header, walk: &PythonWalk, innermost: u64, salt: u64, hash: u64) {
-    let Some(mut record) = ring::reserve_spare(size_of::<PythonStack>()) else { return };
+    let Some(mut record) = ring::reserve_spare(size_of::<PythonStack>(), true) else { return };
     // SAFETY: the record has this size and alignment, and any bytes are a valid value.
     let stack = unsafe { &mut *record.as_mut_ptr().cast::<PythonStack>() };
     let mut check = salt;

@@ -1,6 +1,6 @@
 //! The way out to user space: the ring of events and the counters.
 
-use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP};
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::ring_buf::RingBufBytes;
 use aya_ebpf::maps::{PerCpuArray, RingBuf};
@@ -15,6 +15,8 @@ static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(counter::COUNT
 
 /// User space polls, because a wake-up would cost the target an interrupt.
 pub const QUIETLY: u64 = BPF_RB_NO_WAKEUP as u64;
+/// A new stack is copied again and again until user space has seen it, so that is worth a wake-up.
+pub const AT_ONCE: u64 = BPF_RB_FORCE_WAKEUP as u64;
 
 #[inline(always)]
 pub fn count(counter: u32, amount: u64) {
@@ -46,9 +48,11 @@ pub fn reserve(bytes: usize) -> Option<RingBufBytes<'static>> {
 }
 
 /// Room for a stack. Stacks may fill only a part of the ring, so that they never crowd out a free.
+/// The first of its kind may fill more than a likely repeat.
 #[inline(always)]
-pub fn reserve_spare(bytes: usize) -> Option<RingBufBytes<'static>> {
-    if EVENTS.query(BPF_RB_AVAIL_DATA as u64) > u64::from(RING_BYTES / 8 * 3) {
+pub fn reserve_spare(bytes: usize, is_first: bool) -> Option<RingBufBytes<'static>> {
+    let eighths = if is_first { 5 } else { 3 };
+    if EVENTS.query(BPF_RB_AVAIL_DATA as u64) > u64::from(RING_BYTES / 8 * eighths) {
         return None;
     }
     EVENTS.reserve_bytes(bytes, 0)

@@ -77,6 +77,14 @@ impl Engine {
     fn learn_stack(&mut self, copy: &StackCopy, words: Words) {
         self.refresh_modules(copy.header.pid);
         let Some(process) = self.running.get_mut(&copy.header.pid) else { return };
+        if words.0.is_empty() {
+            self.quality.stacks_skipped += 1;
+            process
+                .image
+                .copied
+                .insert(copy.header.tid, self.known_stacks.only_stack(copy.root_key).unwrap_or_default());
+            return;
+        }
         let stack = self.known_stacks.find(copy.root_key, words).unwrap_or_else(|| {
             let unwound = process.image.unwinder.unwind(copy, words, &mut self.unwind_cache);
             let is_cut = matches!(unwound.frames.last(), Some(NativeFrame::Cut(_)));
@@ -97,9 +105,7 @@ impl Engine {
             COPIED_STACK => process.image.copied.remove(&call.header.tid).unwrap_or_default(),
             known => StackId(known),
         };
-        if native == StackId::EMPTY {
-            self.quality.stacks_skipped += 1;
-        } else {
+        if native != StackId::EMPTY {
             self.quality.stacks_taken += 1;
             self.quality.incomplete_stacks += u64::from(self.is_cut.get(native.0 as usize) == Some(&true));
         }

@@ -9,8 +9,10 @@ mod steps;
 mod traced;
 mod upkeep;
 
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags, poll};
 use rustc_hash::FxHashMap;
 
 pub use self::catalogue::Catalogue;
@@ -29,7 +31,7 @@ use crate::target::source::FileView;
 use crate::target::{Pid, Target};
 
 /// The ring holds about half a second of the busiest job's events.
-const POLL: Duration = Duration::from_millis(5);
+const POLL_MS: u8 = 5;
 const UPKEEP_SECONDS: f64 = 0.02;
 /// Upkeep gets its turn after this many events, even if more are waiting.
 const MOST_EVENTS_A_TURN: usize = 200_000;
@@ -142,7 +144,7 @@ impl Engine {
                 break;
             }
             if is_empty {
-                std::thread::sleep(POLL);
+                let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], POLL_MS);
             }
         }
         drop(ring);
@@ -172,7 +174,7 @@ impl Engine {
             seconds: self.steps.now(),
             steps: self.steps.clock.steps(),
             processes: self.running.len(),
-            calls: self.quality.stacks_taken + self.quality.stacks_skipped,
+            calls: self.quality.stacks_taken,
             outstanding: self.tracks.total(),
             lost_events: self.quality.lost_events,
         }

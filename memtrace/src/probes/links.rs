@@ -8,7 +8,6 @@ use std::path::Path;
 use aya::Ebpf;
 use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeAttachPoint, UProbeLink, UProbeScope};
-use memtrace_ebpf::recipe::flag;
 
 use super::multi::{self, When};
 use super::plan::{Plan, Point};
@@ -84,31 +83,29 @@ impl Attacher {
     }
 
     pub fn attach_plan(&mut self, plan: &Plan, file: &Path, pid: Pid, exits: Exits) -> io::Result<Links> {
-        let with_exits = plan.iter().filter(|function| function.row.needs_exit());
-        let entries: Vec<Point> = plan.iter().map(|function| function.entry).collect();
-        // Exits come first, so that no call begins whose end would be missed.
-        let mut links = match exits {
-            // A function that may throw gets no session, whatever the program would answer.
-            Exits::ReturnProbes if self.has_sessions => {
-                let is_marker = |point: &Point| point.recipe.has(flag::MARKS_STEP);
-                let (markers, allocators): (Vec<Point>, Vec<Point>) =
-                    entries.into_iter().partition(is_marker);
-                let mut links = self.attach(Program::Session, file, &allocators, pid)?;
-                links.absorb(self.attach(Program::Entry, file, &markers, pid)?);
-                return Ok(links);
+        let mut points: [(Program, Vec<Point>); 4] =
+            // Exits and frees come first, so that no block is seen to begin whose end would be missed.
+            [Program::Ret, Program::Return, Program::Entry, Program::Session].map(|program| (program, Vec::new()));
+        let [(_, rets), (_, returns), (_, entries), (_, sessions)] = &mut points;
+        for function in plan {
+            match exits {
+                _ if !function.row.needs_exit() => entries.push(function.entry),
+                Exits::ReturnProbes if self.has_sessions => sessions.push(function.entry),
+                Exits::ReturnProbes => {
+                    [&mut *returns, entries].into_iter().for_each(|list| list.push(function.entry))
+                }
+                Exits::RetInstructions => {
+                    entries.push(function.other_entry);
+                    rets.extend(&function.returns);
+                }
             }
-            Exits::ReturnProbes => {
-                let entries: Vec<Point> = with_exits.map(|function| function.entry).collect();
-                self.attach(Program::Return, file, &entries, pid)?
-            }
-            Exits::RetInstructions => {
-                let mut returns: Vec<Point> = with_exits.flat_map(|it| it.returns.iter().copied()).collect();
-                returns.sort_by_key(|point| point.offset);
-                returns.dedup_by_key(|point| point.offset);
-                self.attach(Program::Ret, file, &returns, pid)?
-            }
-        };
-        links.absorb(self.attach(Program::Entry, file, &entries, pid)?);
+        }
+        rets.sort_by_key(|point| point.offset);
+        rets.dedup_by_key(|point| point.offset);
+        let mut links = Links::default();
+        for (program, points) in &points {
+            links.absorb(self.attach(*program, file, points, pid)?);
+        }
         Ok(links)
     }
 

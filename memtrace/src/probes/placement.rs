@@ -17,14 +17,9 @@ const MOST_CONTINUATIONS: usize = 16;
 /// The first emulated instruction that every relevant call reaches exactly once, with the stack and
 /// the recipe's arguments as they were at the entry. `None` if there is none.
 pub fn emulated_entry(function: &[Instruction], recipe: Recipe) -> Option<u64> {
-    let argument = |position: u8| ARGUMENTS.get(usize::from(position)).copied();
-    let positions = [recipe.size, recipe.count, recipe.old_block, recipe.out_pointer];
-    let mut needed: Vec<Register> = positions.into_iter().filter_map(argument).collect();
-    needed.extend([Register::RSP, Register::RBP]);
     let optional_block = argument(recipe.old_block).filter(|_| recipe.has(flag::FREES_AT_ONCE));
-    let mut factory = InstructionInfoFactory::new();
     for (index, instruction) in function.iter().enumerate().take(LONGEST_PROLOGUE) {
-        if index > 0 && function.iter().any(|other| jump_target(other) == Some(instruction.ip())) {
+        if index > 0 && is_jumped_to(function, instruction) {
             return None;
         }
         // `free(NULL)` is common and need not trap.
@@ -36,15 +31,46 @@ pub fn emulated_entry(function: &[Instruction], recipe: Recipe) -> Option<u64> {
         if is_emulated(instruction) {
             return Some(instruction.ip());
         }
-        let overwrites_needed = factory.info(instruction).used_registers().iter().any(|used| {
-            let reads_only = matches!(used.access(), OpAccess::Read | OpAccess::CondRead);
-            !reads_only && needed.contains(&used.register().full_register())
-        });
-        if overwrites_needed || instruction.flow_control() != FlowControl::Next {
+        if !leaves_call_intact(instruction, recipe) {
             return None;
         }
     }
     None
+}
+
+/// An entry other than `taken`, and whether a `push` precedes it.
+///
+/// The kernel arms a return probe for whoever hits its instruction, even if it is scoped to another
+/// process. So a process that must have none is probed elsewhere.
+pub fn entry_beside(function: &[Instruction], recipe: Recipe, taken: u64) -> Option<(u64, bool)> {
+    let [first, second] = function.first_chunk()?;
+    if first.ip() != taken {
+        return Some((first.ip(), false));
+    }
+    let is_push = first.code() == Code::Push_r64;
+    let is_safe = (is_push || leaves_call_intact(first, recipe)) && !is_jumped_to(function, second);
+    is_safe.then_some((second.ip(), is_push))
+}
+
+fn argument(position: u8) -> Option<Register> {
+    ARGUMENTS.get(usize::from(position)).copied()
+}
+
+fn is_jumped_to(function: &[Instruction], instruction: &Instruction) -> bool {
+    function.iter().any(|other| jump_target(other) == Some(instruction.ip()))
+}
+
+/// Whether the next instruction follows it, and sees the same stack and arguments.
+fn leaves_call_intact(instruction: &Instruction, recipe: Recipe) -> bool {
+    let arguments = [recipe.size, recipe.count, recipe.old_block, recipe.out_pointer].map(argument);
+    let is_needed =
+        |register| matches!(register, Register::RSP | Register::RBP) || arguments.contains(&Some(register));
+    let overwrites_needed =
+        InstructionInfoFactory::new().info(instruction).used_registers().iter().any(|used| {
+            !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
+                && is_needed(used.register().full_register())
+        });
+    !overwrites_needed && instruction.flow_control() == FlowControl::Next
 }
 
 fn leaves_on_null(test: &Instruction, branch: &Instruction, block: Register) -> bool {
@@ -91,6 +117,19 @@ pub fn returns(binary: &Binary, function: &Range<u64>) -> Vec<u64> {
     instructions.filter(|instruction| instruction.code() == Code::Retnq).map(|ret| ret.ip()).collect()
 }
 
+/// The jumps by which `function` leaves through the PLT or GOT, where its `ret` cannot be found.
+pub fn imported_tail_calls(binary: &Binary, function: &[Instruction]) -> Vec<u64> {
+    let is_import = |jump: &Instruction| jump.code() == Code::Jmp_rm64 && jump.is_ip_rel_memory_operand();
+    let is_stub = |target: u64| {
+        let stub = binary.instructions(&(target..target.saturating_add(16)));
+        stub.iter().find(|instruction| instruction.code() != Code::Endbr64).is_some_and(is_import)
+    };
+    let leaves = |jump: &&Instruction| {
+        is_import(jump) || (jump.is_jmp_near() && jump_target(jump).is_some_and(is_stub))
+    };
+    function.iter().filter(leaves).map(Instruction::ip).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -131,6 +170,14 @@ mod tests {
         assert_eq!(place("calloc", &[XOR_ESI, PUSH_RBX]), None);
         assert_eq!(place("malloc", &[SUB_RSP, PUSH_RBX]), None);
         assert_eq!(place("malloc", &[RET, PUSH_RBX]), None);
+    }
+
+    #[test]
+    fn a_process_without_return_probes_gets_another_instruction() {
+        let beside = |code: &[&[u8]], taken| entry_beside(&decode(&code.concat(), 0), TABLE[0].recipe, taken);
+        assert_eq!(beside(&[PUSH_R12, PUSH_RBX], 0), Some((2, true)));
+        assert_eq!(beside(&[ENDBR64, PUSH_RBX], 4), Some((0, false)));
+        assert_eq!(beside(&[XOR_EDI, PUSH_RBX], 0), None);
     }
 
     #[test]

@@ -30,7 +30,8 @@ pub struct PlannedFunction {
     pub entry: Point,
     /// How far into the function the entry probe sits, if on an emulated instruction.
     pub emulated_at: Option<u64>,
-    /// The exits, for where return probes are unsafe.
+    /// The entry and the exits for where return probes are unsafe.
+    pub other_entry: Point,
     pub returns: Vec<Point>,
     /// The file addresses of the row's `nested_under`.
     pub nested_under: Option<Range<u64>>,
@@ -110,17 +111,28 @@ fn place(
     recipe: Recipe,
     nested_under: Option<Range<u64>>,
 ) -> Option<PlannedFunction> {
-    let point = |address| Some(Point { offset: binary.file_offset(address)?, recipe });
+    let point = |address, flags| {
+        Some(Point {
+            offset: binary.file_offset(address)?,
+            recipe: Recipe { flags: recipe.flags | flags, ..recipe },
+        })
+    };
     let instructions = binary.instructions(&symbol.addresses());
     let emulated = placement::emulated_entry(&instructions, recipe);
     let has_thread_cache = recipe.has(flag::USES_THREAD_CACHE) && recipe.has(flag::SIZE_HEADER);
-    let returns = if row.needs_exit() { placement::returns(binary, &symbol.addresses()) } else { Vec::new() };
+    let rets = if row.needs_exit() { placement::returns(binary, &symbol.addresses()) } else { Vec::new() };
+    let memsets = if row.clears { placement::imported_tail_calls(binary, &instructions) } else { Vec::new() };
+    let memsets = memsets.into_iter().filter_map(|address| point(address, flag::BEFORE_MEMSET));
+    let entry_address = emulated.unwrap_or(symbol.address);
+    let beside = placement::entry_beside(&instructions, recipe, entry_address).filter(|_| row.needs_exit());
+    let (other_address, is_after_push) = beside.unwrap_or((entry_address, false));
     Some(PlannedFunction {
         row,
         name: demangle(symbol.name),
-        entry: point(emulated.unwrap_or(symbol.address))?,
+        entry: point(entry_address, 0)?,
+        other_entry: point(other_address, if is_after_push { flag::AFTER_PUSH } else { 0 })?,
         emulated_at: emulated.map(|address| address - symbol.address),
-        returns: returns.into_iter().filter_map(point).collect(),
+        returns: rets.into_iter().filter_map(|address| point(address, 0)).chain(memsets).collect(),
         nested_under,
         thread_cache_word: placement::first_thread_local(&instructions).filter(|_| has_thread_cache),
     })

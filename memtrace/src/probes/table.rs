@@ -40,12 +40,14 @@ pub struct Row {
     pub home: Home,
     pub role: Role,
     pub recipe: Recipe,
+    /// It may end by jumping to `memset`.
+    pub clears: bool,
 }
 
 const fn row(name: Name, home: Home, role: Role, layer: u8, flags: u8) -> Row {
     const NONE: u8 = NO_ARGUMENT;
     let recipe = Recipe { row: 0, layer, flags, size: NONE, count: NONE, old_block: NONE, out_pointer: NONE };
-    Row { name, home, role, recipe }
+    Row { name, home, role, recipe, clears: false }
 }
 
 const fn libc(name: &'static str) -> Row {
@@ -65,7 +67,7 @@ pub const TABLE: &[Row] = &[
     libc("realloc").frees(0).size(1),
     libc("reallocarray").frees(0).count(1).size(2),
     libc("malloc").size(0).with(flag::USES_THREAD_CACHE),
-    libc("calloc").count(0).size(1),
+    libc("calloc").count(0).size(1).clears(),
     libc("posix_memalign").stores_at(0).size(2).with(flag::RETURNS_STATUS),
     libc("aligned_alloc").size(1),
     libc("memalign").size(1),
@@ -101,6 +103,11 @@ impl Row {
 
     const fn stores_at(mut self, argument: u8) -> Self {
         self.recipe.out_pointer = argument;
+        self
+    }
+
+    const fn clears(mut self) -> Self {
+        self.clears = true;
         self
     }
 

@@ -6,7 +6,7 @@ use crate::series::{Frame, Language, Origin};
 use crate::verdicts::leading_frame;
 
 /// Dispatchers, wrappers and containers, which every stack has.
-const NOISE: [&str; 30] = [
+const NOISE: &[&str] = &[
     "std::",
     "__gnu_cxx::",
     "pybind11::",
@@ -27,16 +27,15 @@ const NOISE: [&str; 30] = [
     "torch::autograd::THPVariable_",
     "torch::autograd::Engine::",
     "torch::autograd::python::",
+    "torch::autograd::Node::",
+    "THPEngine_",
     "_PyEval_",
     "_PyObject_",
-    "PyObject_Call",
-    "PyObject_Vectorcall",
-    "_PyFunction_",
-    "PyVectorcall_",
-    "_PyVectorcall_",
+    "_PyMem_",
+    "PyMem_",
+    "PyObject_",
     "cfunction_",
     "method_vectorcall",
-    "slot_",
 ];
 /// How many frames to keep at each end of a chain.
 const OUTER_FRAMES: usize = 3;
@@ -76,7 +75,7 @@ pub fn name(frame: &Frame) -> String {
         depth = (depth + usize::from(*letter == '<')).saturating_sub(usize::from(*letter == '>'));
         before == 0 && depth == 0
     });
-    outside_brackets.collect::<String>().replace("(anonymous namespace)::", "")
+    outside_brackets.collect::<String>().replace("(anonymous namespace)::", "").replace("__GI___", "")
 }
 
 fn is_noise(frame: &Frame) -> bool {
@@ -88,8 +87,15 @@ fn is_noise(frame: &Frame) -> bool {
 pub fn chain(frames: &[Frame]) -> Vec<String> {
     let of = |language| frames.iter().filter(move |frame| frame.language == language && !is_noise(frame));
     let innermost_python = frames.iter().position(|frame| frame.language == Language::Python);
-    let native = frames[..innermost_python.unwrap_or(frames.len())].iter().filter(|frame| !is_noise(frame));
-    let mut names: Vec<String> = native.rev().map(name).collect();
+    let native = &frames[..innermost_python.unwrap_or(frames.len())];
+    let is_in = |frame: &Frame, names: &[&str]| {
+        frame.module.as_ref().is_none_or(|it| names.iter().any(|name| it.starts_with(name)))
+    };
+    // The interpreter's own frames matter only if it is the one that allocates.
+    let outermost_library =
+        native.iter().rposition(|frame| !is_in(frame, &["libpython", "python", "libc.so"]));
+    let native = &native[..outermost_library.map_or(native.len(), |index| index + 1)];
+    let mut names: Vec<String> = native.iter().rev().filter(|frame| !is_noise(frame)).map(name).collect();
     names.dedup();
     if names.len() > OUTER_FRAMES + INNER_FRAMES + 1 {
         names.splice(OUTER_FRAMES..names.len() - INNER_FRAMES, ["…".to_owned()]);

@@ -171,7 +171,10 @@ impl Page<'_> {
             self.line(Style::new().bold(), &format!("  {}{source}", located(frame)));
             let is_caller = |it: &&Frame| {
                 let is_start_up = it.language == Language::Native && it.function.as_deref() == Some("_start");
-                it.origin != Origin::Framework && it.language == frame.language && !is_start_up
+                it.origin != Origin::Framework
+                    && it.language == frame.language
+                    && it.line.is_some() >= frame.line.is_some()
+                    && !is_start_up
             };
             let callers: Vec<String> =
                 outer.iter().filter(is_caller).take(MOST_CALLERS).map(located).collect();
@@ -179,11 +182,9 @@ impl Page<'_> {
                 self.plain(&format!("  called from {}", callers.join(", ")));
             }
         }
-        if !self.options.all_frames {
-            self.line(
-                Style::new().dim(),
-                &format!("  {}", fold::chain(&frames[..leading.unwrap_or(frames.len())]).join(" < ")),
-            );
+        let chain = fold::chain(&frames[..leading.unwrap_or(frames.len())]);
+        if !chain.is_empty() && !self.options.all_frames {
+            self.line(Style::new().dim(), &format!("  {}", chain.join(" < ")));
         }
         self.all_frames(frames);
     }
@@ -286,7 +287,14 @@ mod tests {
         let mut watch = leaking_watch("history.append(errors.clone())");
         watch.add(27, 66000, |step| 66000.0 * step.min(100.0));
         watch.add(29, 15000, |step| 15000.0 * (step % 200.0));
-        insta::assert_snapshot!(text(&watch), @"");
+        insta::assert_snapshot!(text(&watch), @r"
+        LEAK  +4.9 KB and 4 blocks a step (353 MB an hour), heap, pid 4242 ▁▁▂▂▃▃▄▄▅▅▆▆▆▇▇█ over 797 steps
+          train.py:33 in main    history.append(errors.clone())
+          at::native::clone < at::empty_strided < c10::alloc_cpu < posix_memalign
+        Levelled off, not a leak: train.py:27, 6.6 MB, flat since step 99
+        Sawtooth, not a leak: train.py:29, builds up 3 MB and is released about every 200 steps
+        Watched 800 steps (40 s, clock: torch-backward), at about 1x the job's usual time.
+        ");
     }
 
     #[test]

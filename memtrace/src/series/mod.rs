@@ -80,7 +80,8 @@ pub struct Quality {
     pub estimated_overhead: f64,
     /// One for each allocation, mapping and step marker that got a stack.
     pub stacks_taken: u64,
-    /// Calls that were counted without a native stack, because too many new stacks came at once.
+    /// Copies that found no room because too many new stacks came at once. Such a call goes to the one
+    /// known stack with its caller and depth, or else counts without native frames.
     pub stacks_skipped: u64,
     pub first_step_after_seconds: Option<f64>,
 }

@@ -57,6 +57,14 @@ impl KnownStacks {
         }
     }
 
+    /// The stack under this root, as long as only one is known.
+    pub fn only_stack(&self, root_key: u64) -> Option<StackId> {
+        match self.entries.get(&root_key)?.kind {
+            Kind::Leaf(stack) => Some(stack),
+            Kind::Branch { .. } => None,
+        }
+    }
+
     fn search(&self, mut key: u64, words: Words) -> Search {
         for _ in 1..MAX_DEPTH {
             let Some(entry) = self.entries.get(&key) else { return Search::Vacant(key) };

@@ -4,9 +4,9 @@
 
 use serde::Serialize;
 
-use super::axis::Stretch;
-use super::shapes::teeth;
-use super::statistics::{p_all_rises, p_evenly_spaced, p_mean_is_positive, robust_slope};
+use super::axis::{Point, Stretch};
+use super::shapes::{is_mostly_rising, teeth};
+use super::statistics::{median, p_all_rises, p_evenly_spaced, p_mean_is_positive, robust_slope};
 
 pub const FEWEST_POINTS: usize = 24;
 const WINDOW_COUNTS: [usize; 3] = [32, 16, 8];
@@ -68,6 +68,9 @@ pub fn find(curve: Stretch, alpha: f64) -> Option<Growth> {
             return None;
         }
         let growth = staircase(stretch, alpha).or_else(|| trend(stretch, alpha))?;
+        if stretch.deepest_fall() > 0.0 && has_stopped(stretch.from(growth.start)) {
+            return None;
+        }
         let marks = growth.marks.iter().map(|mark| mark + start).collect();
         Some(Growth { start: growth.start + start, marks, ..growth })
     };
@@ -94,12 +97,20 @@ fn staircase(curve: Stretch, alpha: f64) -> Option<Growth> {
 fn rising_troughs(curve: Stretch, alpha: f64) -> Option<Growth> {
     let troughs: Vec<usize> = teeth(curve).into_iter().map(|tooth| tooth.trough).collect();
     let rises: Vec<f64> = troughs.windows(2).map(|pair| curve.y[pair[1]] - curve.y[pair[0]]).collect();
-    let p_value = p_mean_is_positive(&rises, FLOOR_INFLATION);
+    let p_value = p_mean_is_positive(&rises, FLOOR_INFLATION, smallest_move(curve) / 2.0);
     let is_lossy = curve.points.iter().any(|point| point.lost_events);
-    if is_lossy || p_value >= alpha || troughs.len() < FEWEST_RISES || !goes_on(curve, &troughs, 1.5) {
+    if is_lossy || p_value >= alpha || troughs.len() <= FEWEST_RISES || !goes_on(curve, &troughs, 1.5) {
         return None;
     }
-    Some(Growth { start: troughs[0], marks: troughs, test: Test::RisingTroughs, p_value })
+    let points: Vec<Point> = troughs.iter().map(|trough| curve.points[*trough].clone()).collect();
+    let levels: Vec<f64> = troughs.iter().map(|trough| curve.y[*trough]).collect();
+    let floor = Stretch { points: &points, y: &levels };
+    (is_mostly_rising(curve) && keeps_pace(floor) && !has_stopped(floor)).then(|| Growth {
+        start: troughs[0],
+        marks: troughs,
+        test: Test::RisingTroughs,
+        p_value,
+    })
 }
 
 /// Many rises convince by their number, and a few by their even spacing.
@@ -149,14 +160,11 @@ fn keeps_pace(curve: Stretch) -> bool {
 }
 
 fn trend(curve: Stretch, alpha: f64) -> Option<Growth> {
-    let (p_value, rises) = (WINDOW_COUNTS.into_iter())
-        .map(|count| window_rises(curve, count))
-        .map(|rises| (p_mean_is_positive(&rises, FLOOR_INFLATION), rises))
-        .min_by(|a, b| a.0.total_cmp(&b.0))?;
-    // The last two windows must together have risen by half of what is usual for two.
-    let mean = rises.iter().sum::<f64>() / rises.len() as f64;
-    let ends_rising = rises.iter().rev().take(2).sum::<f64>() >= mean;
-    let holds = p_value < alpha && ends_rising && keeps_pace(curve) && !ends_flat(curve);
+    let least_deviation = |count: usize| smallest_move(curve) / 2.0 / (curve.span() / count as f64);
+    let p_at =
+        |count| p_mean_is_positive(&window_rises(curve, count), FLOOR_INFLATION, least_deviation(count));
+    let p_value = WINDOW_COUNTS.into_iter().map(p_at).fold(1.0, f64::min);
+    let holds = p_value < alpha && keeps_pace(curve) && !ends_flat(curve);
     holds.then_some(Growth { start: 0, marks: Vec::new(), test: Test::Trend, p_value })
 }
 
@@ -164,6 +172,25 @@ fn trend(curve: Stretch, alpha: f64) -> Option<Growth> {
 fn ends_flat(curve: Stretch) -> bool {
     let tail = curve.from(curve.len() - (curve.len() / 20).max(2));
     tail.lowest() == tail.highest()
+}
+
+/// Whether its last piece is much flatter than the pieces before it usually are.
+fn has_stopped(curve: Stretch) -> bool {
+    [5, 8, 12].into_iter().filter(|pieces| curve.len() >= pieces * 4).any(|pieces| {
+        let edge = |piece: usize| piece * curve.len() / pieces;
+        let slope_of =
+            |piece: usize| robust_slope(&curve.part(edge(piece)..edge(piece + 1)).window_floors(64));
+        let earlier: Vec<f64> = (0..pieces - 1).map(slope_of).collect();
+        let usual = median(earlier.clone());
+        let spread = median(earlier.iter().map(|slope| (slope - usual).abs()).collect());
+        slope_of(pieces - 1) < (usual / 2.0).min(usual - 2.0 * spread)
+    })
+}
+
+/// Rises that are made of a few whole blocks can tie by chance, so no smaller spread is to be believed.
+fn smallest_move(curve: Stretch) -> f64 {
+    let moves = curve.y[..curve.len()].windows(2).map(|pair| (pair[1] - pair[0]).abs());
+    moves.filter(|size| *size > 0.0).fold(f64::INFINITY, f64::min)
 }
 
 /// The rate from each window's floor to the next. Where events were lost, no rise counts.

@@ -1,7 +1,7 @@
 //! The shapes of curves that are no leak.
 
 use super::axis::Stretch;
-use super::statistics::median;
+use super::statistics::{median, robust_slope};
 
 /// A tooth or a warm-up builds up over at least this many points.
 const FEWEST_RISES: usize = 3;
@@ -35,6 +35,14 @@ pub fn teeth(curve: Stretch) -> Vec<Tooth> {
     teeth
 }
 
+/// A sawtooth rises far more often than it falls. Noise does both as often.
+pub fn is_mostly_rising(curve: Stretch) -> bool {
+    let moves = |direction: f64| {
+        curve.y[..curve.len()].windows(2).filter(|it| (it[1] - it[0]) * direction > 0.0).count()
+    };
+    moves(1.0) >= 2 * moves(-1.0)
+}
+
 pub struct Sawtooth {
     pub height: f64,
     /// The usual length of a tooth, if two troughs were seen.
@@ -43,14 +51,10 @@ pub struct Sawtooth {
 
 pub fn sawtooth(curve: Stretch) -> Option<Sawtooth> {
     let teeth = teeth(curve);
-    let moves = |direction: f64| {
-        curve.y[..curve.len()].windows(2).filter(|it| (it[1] - it[0]) * direction > 0.0).count()
-    };
     let height = median(teeth.iter().map(|tooth| tooth.height).collect());
     let climbs_again = curve.from(teeth.first()?.trough).highest() - curve.y[teeth[0].trough] >= height / 4.0;
-    // Noise goes down as often as up.
     let is_sawtooth =
-        moves(1.0) >= 2 * moves(-1.0) && climbs_again && 3.0 * height >= curve.highest() - curve.lowest();
+        is_mostly_rising(curve) && climbs_again && 3.0 * height >= curve.highest() - curve.lowest();
     let lengths: Vec<f64> =
         teeth.windows(2).map(|pair| curve.x(pair[1].trough) - curve.x(pair[0].trough)).collect();
     is_sawtooth.then(|| Sawtooth { height, period: (!lengths.is_empty()).then(|| median(lengths)) })
@@ -73,5 +77,7 @@ pub fn plateau(curve: Stretch) -> Option<Plateau> {
     let longest_gap = rises.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
     let has_held =
         level.len() >= tail.len().max(2 * longest_gap) && level.lowest() >= curve.y[0] + gain / 2.0;
-    (rises.len() >= FEWEST_RISES && has_held && gain > 2.0 * noise).then_some(Plateau { start, gain })
+    let is_level = robust_slope(&level.window_floors(16)) < gain / climb.span().max(level.span()) / 5.0;
+    (rises.len() >= FEWEST_RISES && has_held && is_level && gain > 2.0 * noise)
+        .then_some(Plateau { start, gain })
 }

@@ -86,7 +86,7 @@ impl<'a> Judge<'a, '_> {
         // In a full cache, the entries of one stack push out those of another.
         let shortfall: Vec<f64> = curve.bytes.iter().zip(whole.y).map(|(part, all)| part - all).collect();
         let others_fall = over(whole.points, &shortfall).from(growth.recent_start(whole));
-        let is_offset = p_mean_is_positive(&growth::window_rises(others_fall, 16), 1.0) < 0.05
+        let is_offset = p_mean_is_positive(&growth::window_rises(others_fall, 16), 1.0, 0.0) < 0.05
             && growth::slope(others_fall) >= growth.rate(over(whole.points, &curve.bytes)) / 2.0;
         (!is_offset).then_some((leaking, growth))
     }

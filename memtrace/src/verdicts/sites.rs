@@ -17,6 +17,12 @@ pub fn leading_frame(frames: &[impl Borrow<Frame>]) -> Option<usize> {
     };
     (innermost(Language::Python, Some(Origin::User)))
         .or_else(|| innermost(Language::Python, Some(Origin::Package)))
+        // In a static program, only debug information tells the user's code from the C library's.
+        .or_else(|| {
+            frames
+                .iter()
+                .position(|frame| frame.borrow().origin == Origin::User && frame.borrow().line.is_some())
+        })
         .or_else(|| innermost(Language::Native, Some(Origin::User)))
         .or_else(|| innermost(Language::Python, None))
         .or_else(|| innermost(Language::Native, Some(Origin::Package)))

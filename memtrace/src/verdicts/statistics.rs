@@ -17,12 +17,12 @@ pub fn robust_slope(points: &[(f64, f64)]) -> f64 {
 
 /// The p-value of a one-sided t-test that the mean is above zero.
 /// `inflation` is the factor by which dependence between the values widens the variance of their mean.
-pub fn p_mean_is_positive(values: &[f64], inflation: f64) -> f64 {
+pub fn p_mean_is_positive(values: &[f64], inflation: f64, least_deviation: f64) -> f64 {
     let count = values.len() as f64;
     let Ok(distribution) = StudentsT::new(0.0, 1.0, count - 1.0) else { return 1.0 };
     let mean = values.iter().sum::<f64>() / count;
     let variance = values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0);
-    match mean / (inflation * variance / count).sqrt() {
+    match mean / (inflation * variance.max(least_deviation.powi(2)) / count).sqrt() {
         t if t.is_finite() => distribution.sf(t),
         t => f64::from(t != f64::INFINITY),
     }
@@ -64,7 +64,7 @@ mod tests {
             let points: Vec<_> = list("x").into_iter().zip(list("y")).collect();
             assert_close(median(list("y")), case, "median");
             assert_close(robust_slope(&points), case, "slope");
-            assert_close(p_mean_is_positive(&list("y"), 1.0), case, "t_test");
+            assert_close(p_mean_is_positive(&list("y"), 1.0, 0.0), case, "t_test");
             assert_close(p_all_rises(points.len()), case, "sign_test");
             assert_close(p_evenly_spaced(&list("gaps"), 0.0), case, "spacing");
         }
@@ -72,7 +72,7 @@ mod tests {
 
     #[test]
     fn values_without_spread_are_decided_by_their_sign() {
-        assert_eq!([1.0, 0.0, -1.0].map(|value| p_mean_is_positive(&[value; 4], 1.0)), [0.0, 1.0, 1.0]);
-        assert_eq!(p_mean_is_positive(&[], 1.0), 1.0);
+        assert_eq!([1.0, 0.0, -1.0].map(|value| p_mean_is_positive(&[value; 4], 1.0, 0.0)), [0.0, 1.0, 1.0]);
+        assert_eq!(p_mean_is_positive(&[], 1.0, 0.0), 1.0);
     }
 }

@@ -1,0 +1,153 @@
+//! Outstanding blocks and bytes are exact, for every function and every way of attaching.
+
+use std::process::Command;
+
+use crate::support::*;
+
+const THREADS: u64 = 4;
+const CALLS: u64 = THREADS * 500;
+const PAGE: u64 = 4096;
+
+/// A site, its memory, and the blocks and bytes that it leaves.
+type Answer = (&'static str, &'static str, u64, u64);
+
+const fn each_call(site: &'static str, blocks: u64, bytes: u64) -> Answer {
+    (site, "heap", blocks * CALLS, bytes * CALLS)
+}
+
+const IN_ANY_LIBC: &[Answer] = &[
+    each_call("site_malloc", 1, 100),
+    each_call("site_calloc", 1, 210),
+    each_call("site_before_realloc", 0, 0),
+    each_call("site_realloc", 1, 300),
+    each_call("site_realloc_of_null", 1, 33),
+    each_call("site_reallocarray", 1, 350),
+    each_call("site_posix_memalign", 1, 90),
+    each_call("site_aligned_alloc", 1, 128),
+    each_call("site_memalign", 2, 100),
+    each_call("site_valloc", 1, 70),
+    each_call("site_large", 0, 0),
+    each_call("site_survives_failures", 1, 55),
+    each_call("site_failures", 0, 0),
+    each_call("site_twin_that_keeps", 1, 200),
+    each_call("site_twin_that_frees", 0, 0),
+    ("site_far_twin_that_keeps", "heap", THREADS * 5, THREADS * 5 * 11),
+    ("site_far_twin_that_frees", "heap", 0, 0),
+    ("site_cross_thread", "heap", CALLS / 2, CALLS / 2 * 77),
+    ("site_huge", "heap", THREADS, THREADS * (80 << 20)),
+    ("site_partial_munmap", "mapping", 2 * CALLS, 4 * PAGE * CALLS),
+    ("site_before_mremap", "mapping", 0, 0),
+    ("site_mremap", "mapping", CALLS, 3 * PAGE * CALLS),
+];
+
+const IN_GLIBC_AND_CPP: &[Answer] = &[
+    each_call("site_pvalloc", 1, PAGE),
+    each_call("site_realloc_to_nothing", 0, 0),
+    ("site_brk", "mapping", 1, 3 * PAGE),
+    each_call("site_new", 1, 48),
+    each_call("site_aligned_new", 1, 256),
+    each_call("site_vector", 2, 24 + 512),
+    each_call("site_exception", 0, 0),
+];
+
+fn assert_exact(outcome: &Outcome, answers: &[Answer]) {
+    for &(site, memory, blocks, bytes) in answers {
+        assert_eq!(outcome.outstanding(site, memory), (blocks, bytes), "{site}; {}", outcome.json["quality"]);
+        let other = if memory == "heap" { "mapping" } else { "heap" };
+        assert_eq!(outcome.outstanding(site, other), (0, 0), "{site} counts twice");
+    }
+    assert_eq!(outcome.quality("lost_events"), 0.0);
+}
+
+fn check_glibc(link_flags: &[&str], tracer_flags: &[&str]) {
+    needs_tracing!();
+    let program =
+        Program::build(&["known_answer.c", "known_answer.cpp"], &[&["-lstdc++"], link_flags].concat());
+    let outcome = Tracer::until_done(&program.start(&[]), tracer_flags);
+    assert_exact(&outcome, &[IN_ANY_LIBC, IN_GLIBC_AND_CPP].concat());
+    assert_eq!(outcome.quality("incomplete_stacks"), 0.0);
+}
+
+#[test]
+fn with_the_kernels_best_links() {
+    check_glibc(&[], &[]);
+}
+
+#[test]
+fn with_perf_links() {
+    check_glibc(&[], &["--perf-links"]);
+}
+
+#[test]
+fn without_return_probes() {
+    check_glibc(&[], &["--no-return-probes"]);
+}
+
+#[test]
+fn in_a_static_program() {
+    check_glibc(&["-static"], &[]);
+}
+
+#[test]
+fn under_musl() {
+    needs_tracing!();
+    let program = Program::build_with("musl-gcc", &["known_answer.c"], &[]);
+    let heap: Vec<Answer> = IN_ANY_LIBC.iter().copied().filter(|answer| answer.1 == "heap").collect();
+    assert_exact(&Tracer::until_done(&program.start(&[]), &[]), &heap);
+}
+
+#[test]
+fn a_native_stack_has_its_files_and_lines_down_to_the_first_frame() {
+    needs_tracing!();
+    let program = Program::build(&["known_answer.c", "known_answer.cpp"], &["-lstdc++"]);
+    let outcome = Tracer::until_done(&program.start(&[]), &[]);
+    let stack = outcome.list("outstanding").iter().find(|stack| has_function(stack, "site_new")).unwrap();
+    let names: Vec<_> = frames(stack).iter().map(|frame| frame["function"].as_str()).collect();
+    assert_eq!(names[..5], ["malloc", "operator new", "site_new", "cpp_sites", "work"].map(Some));
+    assert_eq!(frames(stack)[2]["line"], marked_line("known_answer.cpp", "sink = new char[48]; }"));
+    assert!(frames(stack)[2]["file"].as_str().unwrap().ends_with("programs/known_answer.cpp"));
+    assert_eq!(frames(stack).last().unwrap()["module"], "libc.so.6");
+}
+
+/// Returns the report and what the program said of its return address.
+pub fn trace_cuda_calls(libraries: &[&str], flags: &[&str]) -> (Outcome, Vec<String>) {
+    let program = Program::build(&["loads_cuda.c"], &["-ldl"]);
+    let job = program.start(libraries);
+    let tracer = Tracer::attach(&job, &[flags, &["--top", "1000"]].concat());
+    job.proceed();
+    let function = u64::from_str_radix(job.wait_for("loaded")[0].trim_start_matches("0x"), 16).unwrap();
+    let unprobed = program.start(libraries);
+    unprobed.proceed();
+    let original = u64::from_str_radix(unprobed.wait_for("loaded")[0].trim_start_matches("0x"), 16).unwrap();
+    wait_until("cudaMalloc is probed", || {
+        job.read_memory(function, 16) != unprobed.read_memory(original, 16)
+    });
+    // Its other probes are not far behind, but cannot be seen from here.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    job.proceed();
+    let said = job.wait_for("done");
+    (tracer.stop(libc::SIGINT), said)
+}
+
+#[test]
+fn a_late_double_of_libcudart_is_traced_and_counted_once() {
+    needs_tracing!();
+    let double = Program::build(&["cudart_double.c"], &["-shared", "-fPIC"]);
+    let (outcome, _) = trace_cuda_calls(&[double.path.to_str().unwrap()], &[]);
+    assert_eq!(outcome.outstanding("site_kept", "gpu"), (10, 10_000));
+    assert_eq!(outcome.outstanding("site_kept", "mapping"), (0, 0));
+    assert_eq!(outcome.outstanding("site_freed", "gpu"), (0, 0));
+    assert_eq!(outcome.outstanding("site_refused", "gpu"), (0, 0));
+    // These stacks pass through the return address that cudaMalloc's return probe has replaced.
+    assert_eq!(outcome.outstanding("site_kept", "heap"), (10, 240));
+}
+
+#[test]
+fn a_refused_call_of_the_real_libcudart_counts_nothing() {
+    needs_tracing!();
+    let find =
+        "import glob, nvidia; print(glob.glob(nvidia.__path__[0] + '/*/lib/libcudart.so.*')[0], end='')";
+    let library = Outcome::of(Command::new(provided("PYTHON_ML")).args(["-c", find])).stdout;
+    let (outcome, _) = trace_cuda_calls(&[&library], &[]);
+    assert_eq!(outcome.outstanding("site_refused", "gpu"), (0, 0));
+}

@@ -1,0 +1,90 @@
+//! The target is never harmed, and its user learns nothing through memtrace's rights.
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use crate::exact::trace_cuda_calls;
+use crate::support::*;
+
+#[test]
+fn probes_touch_only_the_target_and_go_when_memtrace_is_killed() {
+    needs_tracing!();
+    let program = Program::build(&["steps.c"], &[]);
+    for flags in [&[][..], &["--perf-links"]] {
+        let (job, bystander) = (program.start(&[]), program.start(&[]));
+        let original = job.libc_code();
+        let tracer = Tracer::attach(&job, flags);
+        job.proceed();
+        assert!(job.libc_code() != original && bystander.libc_code() == original);
+        assert_eq!(tracer.stop(libc::SIGKILL).status, None);
+        wait_until("the probes are gone", || job.libc_code() == original);
+        job.assert_goes_on();
+    }
+}
+
+#[test]
+fn a_stopped_tracer_does_not_hold_the_job_up_and_invents_no_leak() {
+    needs_tracing!();
+    let script = "import time\nprint('ready', flush=True); input(); old = []\nfor step in range(10**9):\n \
+        old = [bytes(999) for _ in range(3000)]; print('step', step, flush=True); time.sleep(0.01)";
+    let job = Job::start(Command::new(provided("PYTHON_3_12")).args(["-c", script]));
+    let tracer = Tracer::attach(&job, &["--step-on", STEP_LINES]);
+    job.proceed();
+    job.wait_for("step 50");
+    signal(tracer.pid(), libc::SIGSTOP);
+    job.wait_for("step 250");
+    signal(tracer.pid(), libc::SIGCONT);
+    job.wait_for("step 350");
+    let outcome = tracer.stop(libc::SIGINT);
+    assert!(outcome.quality("lost_events") > 0.0 && outcome.stdout.contains("events were lost"));
+    assert!(outcome.with_verdict("leak").is_empty());
+}
+
+#[test]
+fn a_job_under_a_strict_seccomp_filter_survives() {
+    needs_tracing!();
+    let job = Program::build(&["steps.c"], &[]).start(&["leak", "seccomp"]);
+    Tracer::watch(&job, &["--steps", "400", "--step-on", STEP_LINES]).leak_in("steady_leak");
+    job.assert_goes_on();
+}
+
+#[test]
+fn return_addresses_are_left_alone_beside_a_double_of_go_and_on_request() {
+    needs_tracing!();
+    let [cuda, go] =
+        ["cudart_double.c", "go_double.c"].map(|name| Program::build(&[name], &["-shared", "-fPIC"]));
+    let [cuda, go] = [&cuda, &go].map(|library| library.path.to_str().unwrap());
+    let are_safe = Outcome::of(memtrace().arg("doctor")).stdout.contains("return probes are safe");
+    for (libraries, flags, expected) in [
+        (&[cuda][..], &[][..], if are_safe { "return address replaced" } else { "return address intact" }),
+        (&[go, cuda], &[], "return address intact"),
+        (&[cuda], &["--no-return-probes"], "return address intact"),
+    ] {
+        let (outcome, said) = trace_cuda_calls(libraries, flags);
+        assert_eq!(said, [expected]);
+        assert_eq!(outcome.outstanding("site_kept", "gpu"), (10, 10_000));
+    }
+}
+
+#[test]
+fn a_source_line_is_shown_only_if_the_jobs_user_may_read_it() {
+    needs_tracing!();
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+    for (name, mode) in [("public.py", 0o644), ("secret.py", 0o640)] {
+        std::fs::write(folder.path().join(name), format!("the text of {name}")).unwrap();
+        std::fs::set_permissions(folder.path().join(name), Permissions::from_mode(mode)).unwrap();
+    }
+    assert!(Command::new("mkfifo").arg(folder.path().join("fifo.py")).status().unwrap().success());
+    let script = "print('ready', flush=True); input()\n\
+        codes = [compile('kept.append(bytes(99999))', n, 'exec') for n in ('public.py', 'secret.py', 'fifo.py')]\n\
+        kept = []\nfor code in codes: exec(code)\nprint('done', flush=True); input()";
+    let job = Job::start(
+        Command::new("/usr/bin/python3").args(["-c", script]).current_dir(&folder).uid(65534).gid(65534),
+    );
+    let text = Tracer::until_done(&job, &[]).stdout;
+    assert!(text.contains("the text of public.py") && !text.contains("the text of secret.py"));
+    assert!(text.contains("secret.py:1") && text.contains("fifo.py:1"));
+}

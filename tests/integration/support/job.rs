@@ -1,0 +1,118 @@
+use std::fs::{File, Permissions};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+
+use tempfile::TempDir;
+
+use super::{PATIENCE, source};
+
+/// Optimised and without frame pointers, as real libraries are; but every call is really made.
+const FLAGS: [&str; 7] = [
+    "-O2",
+    "-g",
+    "-fomit-frame-pointer",
+    "-fno-builtin",
+    "-fno-optimize-sibling-calls",
+    "-fno-ipa-icf",
+    "-w",
+];
+
+pub struct Program {
+    pub path: PathBuf,
+    pub folder: TempDir,
+}
+
+impl Program {
+    pub fn build(sources: &[&str], flags: &[&str]) -> Self {
+        Self::build_with("cc", sources, flags)
+    }
+
+    pub fn build_with(compiler: &str, sources: &[&str], flags: &[&str]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+        let path = folder.path().join("program");
+        let mut command = Command::new(compiler);
+        command.args(FLAGS).args(sources.iter().map(|name| source(name))).args(flags).arg("-pthread");
+        assert!(command.arg("-o").arg(&path).status().unwrap().success());
+        Self { path, folder }
+    }
+
+    pub fn start(&self, arguments: &[&str]) -> Job {
+        Job::start(Command::new(&self.path).args(arguments))
+    }
+}
+
+/// A process that has said `ready`. It is killed with its children when dropped.
+pub struct Job {
+    child: Child,
+    lines: Receiver<String>,
+}
+
+impl Job {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).spawn().unwrap();
+        let (sender, lines) = channel();
+        let output = BufReader::new(child.stdout.take().unwrap());
+        std::thread::spawn(move || {
+            output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
+        let job = Self { child, lines };
+        job.wait_for("ready");
+        job
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn proceed(&self) {
+        self.child.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
+    }
+
+    /// Returns the lines before the first that starts so.
+    pub fn wait_for(&self, start: &str) -> Vec<String> {
+        let mut before = Vec::new();
+        loop {
+            match self.lines.recv_timeout(PATIENCE) {
+                Ok(line) if line.starts_with(start) => return before,
+                Ok(line) => before.push(line),
+                Err(error) => {
+                    panic!("the job never said {start} ({error}); it ended with {:?}", before.last())
+                }
+            }
+        }
+    }
+
+    pub fn assert_goes_on(&self) {
+        self.lines.try_iter().for_each(drop);
+        (0..3).for_each(|_| _ = self.wait_for("step"));
+    }
+
+    pub fn read_memory(&self, address: u64, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        File::open(format!("/proc/{}/mem", self.pid())).unwrap().read_exact_at(&mut bytes, address).unwrap();
+        bytes
+    }
+
+    /// The code of its C library, in which probes show as breakpoints.
+    pub fn libc_code(&self) -> Vec<u8> {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap();
+        let line = maps.lines().find(|line| line.contains("r-xp") && line.contains("/libc.so")).unwrap();
+        let mut ends = line.split(['-', ' ']).map(|end| u64::from_str_radix(end, 16).unwrap());
+        let (start, end) = (ends.next().unwrap(), ends.next().unwrap());
+        self.read_memory(start, (end - start) as usize)
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        // SAFETY: the call takes no pointers. The group is the job's own, and its leader is not yet reaped.
+        unsafe { libc::kill(-(self.pid() as i32), libc::SIGKILL) };
+        self.child.wait().unwrap();
+    }
+}

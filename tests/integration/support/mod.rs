@@ -1,0 +1,74 @@
+//! Builds and starts jobs, and runs memtrace on them.
+
+mod job;
+mod tracer;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+pub use self::job::{Job, Program};
+pub use self::tracer::{Outcome, Tracer, frames, has_function};
+
+pub const STEP_LINES: &str = r"output:^step (\d+)";
+/// Only a hang gets near this.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+/// Leaves the test, saying why, if this machine cannot trace. In CI that is a failure.
+macro_rules! needs_tracing {
+    () => {
+        if !$crate::support::can_trace() {
+            return;
+        }
+    };
+}
+
+pub fn can_trace() -> bool {
+    static DOCTOR: LazyLock<Outcome> = LazyLock::new(|| Outcome::of(memtrace().arg("doctor")));
+    if DOCTOR.status != Some(0) {
+        assert!(std::env::var_os("CI").is_none(), "this machine cannot trace:\n{}", DOCTOR.stdout);
+        let (test, why) = (std::thread::current(), DOCTOR.stdout.lines().last().unwrap_or_default());
+        // `eprintln!` would be captured and never shown.
+        writeln!(std::io::stderr(), "SKIPPED {}: {why}", test.name().unwrap_or_default()).unwrap();
+    }
+    DOCTOR.status == Some(0)
+}
+
+/// A program that `cargo xtask test` has provided.
+pub fn provided(name: &str) -> PathBuf {
+    let variable = format!("MEMTRACE_TEST_{name}");
+    std::env::var_os(&variable)
+        .unwrap_or_else(|| panic!("{variable} is not set; run `cargo xtask test`"))
+        .into()
+}
+
+pub fn memtrace() -> Command {
+    let mut command = Command::new(provided("BINARY"));
+    command.env_remove("SUDO_UID");
+    command
+}
+
+pub fn source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("programs").join(name)
+}
+
+/// The number of the one line of a program that ends with `mark`.
+pub fn marked_line(name: &str, mark: &str) -> u64 {
+    let text = std::fs::read_to_string(source(name)).unwrap();
+    text.lines().position(|line| line.ends_with(mark)).unwrap_or_else(|| panic!("no {mark}")) as u64 + 1
+}
+
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !is_so() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub fn signal(pid: u32, signal: i32) {
+    // SAFETY: the call takes no pointers.
+    assert_eq!(unsafe { libc::kill(pid as i32, signal) }, 0);
+}

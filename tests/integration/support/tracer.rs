@@ -1,0 +1,126 @@
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, ChildStderr, Command, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Job, memtrace, signal, wait_until};
+
+/// A running memtrace whose probes are on.
+pub struct Tracer {
+    child: Child,
+    stderr: BufReader<ChildStderr>,
+    folder: TempDir,
+}
+
+pub struct Outcome {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+    pub json: Value,
+}
+
+impl Tracer {
+    pub fn attach(job: &Job, flags: &[&str]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let mut command = memtrace();
+        command.args(["attach", &job.pid().to_string(), "--overhead", "full"]).args(flags);
+        command.arg("--json").arg(folder.path().join("json")).stderr(Stdio::piped());
+        let mut child =
+            command.stdout(std::fs::File::create(folder.path().join("text")).unwrap()).spawn().unwrap();
+        let mut tracer = Self { stderr: BufReader::new(child.stderr.take().unwrap()), child, folder };
+        let mut line = String::new();
+        tracer.stderr.read_line(&mut line).unwrap();
+        assert!(line.contains("watching"), "{line}");
+        tracer
+    }
+
+    /// Lets a waiting job go, and returns the report at the end of the watch.
+    pub fn watch(job: &Job, flags: &[&str]) -> Outcome {
+        let tracer = Self::attach(job, flags);
+        job.proceed();
+        tracer.finish()
+    }
+
+    /// Lets a waiting job do its work, and returns what it left outstanding.
+    pub fn until_done(job: &Job, flags: &[&str]) -> Outcome {
+        let tracer = Self::attach(job, &[flags, &["--top", "10000"]].concat());
+        job.proceed();
+        job.wait_for("done");
+        tracer.stop(libc::SIGINT)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn stop(self, with: i32) -> Outcome {
+        signal(self.pid(), with);
+        self.finish()
+    }
+
+    pub fn finish(mut self) -> Outcome {
+        wait_until("memtrace ends", || self.child.try_wait().unwrap().is_some());
+        let mut stderr = String::new();
+        self.stderr.read_to_string(&mut stderr).unwrap();
+        let read = |name| std::fs::read_to_string(self.folder.path().join(name)).unwrap_or_default();
+        let json = serde_json::from_str(&read("json")).unwrap_or_default();
+        // Shown if the test fails.
+        println!("{}{stderr}", read("text").chars().take(4000).collect::<String>());
+        Outcome { status: self.child.wait().unwrap().code(), stdout: read("text"), stderr, json }
+    }
+}
+
+impl Drop for Tracer {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Outcome {
+    /// Runs a command to its end. Its stdout is the JSON, if it is JSON.
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self {
+            status: output.status.code(),
+            json: serde_json::from_str(&stdout).unwrap_or_default(),
+            stdout,
+            stderr,
+        }
+    }
+
+    pub fn list(&self, field: &str) -> &[Value] {
+        self.json[field].as_array().unwrap_or_else(|| panic!("no {field}: {}", self.stderr))
+    }
+
+    pub fn with_verdict(&self, verdict: &str) -> Vec<&Value> {
+        self.list("findings").iter().filter(|finding| finding["verdict"] == verdict).collect()
+    }
+
+    pub fn leak_in(&self, function: &str) -> &Value {
+        let leak = self.with_verdict("leak").into_iter().find(|leak| has_function(leak, function));
+        leak.unwrap_or_else(|| panic!("no leak in {function}:\n{}{}", self.stdout, self.stderr))
+    }
+
+    /// The blocks and bytes of one kind of memory that are outstanding under `function`.
+    pub fn outstanding(&self, function: &str, memory: &str) -> (u64, u64) {
+        let stacks =
+            self.list("outstanding").iter().filter(|it| it["memory"] == memory && has_function(it, function));
+        let sum = |field: &str| stacks.clone().map(|stack| stack[field].as_u64().unwrap()).sum();
+        (sum("blocks"), sum("bytes"))
+    }
+
+    pub fn quality(&self, field: &str) -> f64 {
+        self.json["quality"][field].as_f64().unwrap()
+    }
+}
+
+pub fn frames(stack: &Value) -> &[Value] {
+    stack["frames"].as_array().unwrap()
+}
+
+pub fn has_function(stack: &Value, function: &str) -> bool {
+    frames(stack).iter().any(|frame| frame["function"] == function)
+}
