@@ -6,10 +6,12 @@
 compile_error!("memtrace runs on x86-64 Linux only");
 
 mod blocks;
+mod census;
 mod cli;
 mod clock;
 mod elf;
 mod engine;
+mod ledger;
 mod probes;
 mod report;
 mod series;

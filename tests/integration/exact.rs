@@ -40,10 +40,13 @@ const IN_ANY_LIBC: &[Answer] = &[
     ("site_mremap", "mapping", CALLS, 3 * PAGE * CALLS),
 ];
 
-const IN_GLIBC_AND_CPP: &[Answer] = &[
+const IN_GLIBC: &[Answer] = &[
     each_call("site_pvalloc", 1, PAGE),
     each_call("site_realloc_to_nothing", 0, 0),
     ("site_brk", "mapping", 1, 3 * PAGE),
+];
+
+const IN_CPP: &[Answer] = &[
     each_call("site_new", 1, 48),
     each_call("site_aligned_new", 1, 256),
     each_call("site_vector", 2, 24 + 512),
@@ -64,7 +67,7 @@ fn check_glibc(link_flags: &[&str], tracer_flags: &[&str]) {
     let program =
         Program::build(&["known_answer.c", "known_answer.cpp"], &[&["-lstdc++"], link_flags].concat());
     let outcome = Tracer::until_done(&program.start(&[]), tracer_flags);
-    assert_exact(&outcome, &[IN_ANY_LIBC, IN_GLIBC_AND_CPP].concat());
+    assert_exact(&outcome, &[IN_ANY_LIBC, IN_GLIBC, IN_CPP].concat());
     assert_eq!(outcome.quality("incomplete_stacks"), 0.0);
 }
 
@@ -92,8 +95,61 @@ fn in_a_static_program() {
 fn under_musl() {
     needs_tracing!();
     let program = Program::build_with("musl-gcc", &["known_answer.c"], &[]);
-    let heap: Vec<Answer> = IN_ANY_LIBC.iter().copied().filter(|answer| answer.1 == "heap").collect();
-    assert_exact(&Tracer::until_done(&program.start(&[]), &[]), &heap);
+    assert_exact(&Tracer::until_done(&program.start(&[]), &[]), IN_ANY_LIBC);
+}
+
+fn check_rival(link_flags: &[&str], preload: &str) {
+    needs_tracing!();
+    let flags = [&["-DRIVAL", "-lstdc++"], link_flags].concat();
+    let program = Program::build(&["known_answer.c", "known_answer.cpp"], &flags);
+    let job = Job::start(Command::new(&program.path).env("LD_PRELOAD", preload));
+    assert_exact(&Tracer::until_done(&job, &[]), &[IN_ANY_LIBC, IN_CPP].concat());
+}
+
+#[test]
+fn under_preloaded_jemalloc() {
+    check_rival(&[], "libjemalloc.so.2");
+}
+
+#[test]
+fn under_preloaded_tcmalloc() {
+    check_rival(&[], "libtcmalloc_minimal.so.4");
+}
+
+#[test]
+fn under_preloaded_mimalloc() {
+    // Built as C, its `new` aborts where others throw.
+    check_rival(&["-DNEVER_THROW"], "libmimalloc.so.2");
+}
+
+#[test]
+fn under_a_jemalloc_that_a_library_hides_behind_a_prefix() {
+    needs_tracing!();
+    let folder = tempfile::tempdir().unwrap();
+    let archive = folder.path().join("prefixed.a").display().to_string();
+    let names = [
+        "malloc",
+        "calloc",
+        "realloc",
+        "free",
+        "posix_memalign",
+        "mallocx",
+        "rallocx",
+        "dallocx",
+        "sdallocx",
+    ];
+    let mut objcopy = Command::new("objcopy");
+    objcopy.args(names.map(|name| format!("--redefine-sym={name}=je_hidden_{name}")));
+    assert!(
+        objcopy.args(["/usr/lib/x86_64-linux-gnu/libjemalloc_pic.a", &archive]).status().unwrap().success()
+    );
+    let library = Program::build(
+        &["hides_jemalloc.c"],
+        &["-shared", "-fPIC", &archive, "-Wl,--exclude-libs,ALL", "-lm"],
+    );
+    let program = Program::build(&[], &[library.path.to_str().unwrap()]);
+    let outcome = Tracer::until_done(&program.start(&[]), &[]);
+    assert_exact(&outcome, &[("site_kept", "heap", 100, 100 * 5000), ("site_freed", "heap", 0, 0)]);
 }
 
 #[test]

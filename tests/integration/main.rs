@@ -7,6 +7,7 @@ mod clocks;
 mod errors;
 mod exact;
 mod frameworks;
+mod ledger;
 mod lifecycle;
 mod python;
 mod safety;

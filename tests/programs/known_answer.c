@@ -37,7 +37,7 @@ SITE static void site_posix_memalign(void)
     CHECK(posix_memalign(&block, 64, 90) == 0);
 }
 
-#ifdef __GLIBC__
+#if defined __GLIBC__ && !defined RIVAL
 SITE static void site_pvalloc(void) { sink = pvalloc(70); }
 SITE static void site_realloc_to_nothing(void) { CHECK(realloc(malloc(20), 0) == NULL); }
 #endif
@@ -95,7 +95,7 @@ static void *work(void *argument)
         site_twin_that_keeps(), site_twin_that_frees();
         if (round % 100 == 0)
             site_far_twin_that_keeps(), site_far_twin_that_frees();
-#ifdef __GLIBC__
+#if defined __GLIBC__ && !defined RIVAL
         site_pvalloc(), site_realloc_to_nothing();
 #endif
         if (cpp_sites)
@@ -118,7 +118,7 @@ int main(void)
         pthread_create(&threads[thread], NULL, work, (void *)thread);
     for (size_t thread = 0; thread < THREADS; thread++)
         pthread_join(threads[thread], NULL);
-#ifdef __GLIBC__
+#if defined __GLIBC__ && !defined RIVAL
     site_brk();
 #endif
     say_and_wait("done");

@@ -22,11 +22,13 @@ SITE void site_vector()
 
 SITE void site_exception()
 {
+#ifndef NEVER_THROW
     try {
         sink = operator new(too_much);
         CHECK(false);
     } catch (const std::bad_alloc &) {
     }
+#endif
 }
 
 extern "C" void cpp_sites() { site_new(), site_aligned_new(), site_vector(), site_exception(); }

@@ -5,7 +5,10 @@ use xshell::{Shell, cmd};
 
 use crate::{ebpf, python, python_layouts, tools};
 
-const SYSTEM_PROGRAMS: [(&str, &str); 6] = [
+const SYSTEM_PROGRAMS: [(&str, &str); 9] = [
+    ("/usr/lib/x86_64-linux-gnu/libjemalloc_pic.a", "libjemalloc-dev"),
+    ("/usr/lib/x86_64-linux-gnu/libtcmalloc_minimal.so.4", "libtcmalloc-minimal4"),
+    ("/usr/lib/x86_64-linux-gnu/libmimalloc.so.2", "libmimalloc-dev"),
     ("cc", "gcc"),
     ("c++", "g++"),
     ("musl-gcc", "musl-tools"),

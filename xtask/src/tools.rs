@@ -29,7 +29,7 @@ pub fn sudo(shell: &Shell) -> Result<&'static [&'static str]> {
     Ok(if cmd!(shell, "id -u").read()? == "0" { &[] } else { &["sudo"] })
 }
 
-/// Installs the Debian package of each program that is not on the PATH.
+/// Installs the Debian package of each program that is not on the PATH, or each full path that is missing.
 pub fn system_programs(shell: &Shell, programs_and_packages: &[(&str, &str)]) -> Result<()> {
     let missing = programs_and_packages.iter().filter(|(program, _)| on_path(program).is_none());
     system_packages(shell, &missing.map(|(_, package)| *package).collect::<Vec<_>>())

@@ -35,6 +35,15 @@ pub mod kind {
     pub const EXEC: u16 = 12;
     /// [`Header`](super::Header): the process has mapped code from a file.
     pub const CODE_MAPPED: u16 = 13;
+    /// [`Call`](super::Call), whose row is a [`fault`](super::fault); the native stack.
+    pub const FAULT: u16 = 15;
+}
+
+/// The rows of a `FAULT` event, as in [`Faults`](crate::settings::Faults).
+pub mod fault {
+    pub const COPY: u16 = 0;
+    pub const FRESH: u16 = 1;
+    pub const POOL: u16 = 2;
 }
 
 /// The rows of a `MAP` event.

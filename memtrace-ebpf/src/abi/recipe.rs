@@ -9,35 +9,45 @@ pub const NO_ARGUMENT: u8 = u8::MAX;
 pub mod layer {
     pub const HEAP: u8 = 0;
     pub const GPU: u8 = 1;
-    pub const COUNT: usize = 2;
+    pub const PYTHON: u8 = 2;
+    /// A power of two, so that the verifier can follow a remainder.
+    pub const COUNT: usize = 4;
 }
 
 pub mod flag {
     /// Frees its pointer and cannot fail, so it needs no exit probe.
-    pub const FREES_AT_ONCE: u8 = 1;
+    pub const FREES_AT_ONCE: u16 = 1;
     /// Returns an `int` that is zero on success.
-    pub const RETURNS_STATUS: u8 = 1 << 1;
+    pub const RETURNS_STATUS: u16 = 1 << 1;
     /// Marks a step.
-    pub const MARKS_STEP: u8 = 1 << 2;
+    pub const MARKS_STEP: u16 = 1 << 2;
     /// Rounds its size up to whole pages.
-    pub const WHOLE_PAGES: u8 = 1 << 3;
+    pub const WHOLE_PAGES: u16 = 1 << 3;
     /// The word before a block holds its size, as in glibc.
-    pub const SIZE_HEADER: u8 = 1 << 4;
+    pub const SIZE_HEADER: u16 = 1 << 4;
     /// In glibc, serves small requests from the thread's cache.
-    pub const USES_THREAD_CACHE: u8 = 1 << 5;
+    pub const USES_THREAD_CACHE: u16 = 1 << 5;
     /// The entry probe sits after the function's first `push`.
-    pub const AFTER_PUSH: u8 = 1 << 6;
+    pub const AFTER_PUSH: u16 = 1 << 6;
     /// The exit probe sits on a tail call of `memset`, whose first argument will be the result.
-    pub const BEFORE_MEMSET: u8 = 1 << 7;
+    pub const BEFORE_MEMSET: u16 = 1 << 7;
+    /// Its exit is probed on `ret` instructions.
+    pub const EXITS_BY_RET: u16 = 1 << 8;
+    /// Passes requests above [`LARGEST_POOLED`](super::LARGEST_POOLED) on to malloc, as pymalloc does.
+    pub const POOLED_ONLY: u16 = 1 << 9;
+    /// It never gets a return probe: an exception through one aborts the process.
+    pub const MAY_THROW: u16 = 1 << 10;
 }
+
+pub const LARGEST_POOLED: u64 = 512;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Recipe {
     /// The row of the probe table, which events echo.
-    pub row: u16,
+    pub row: u8,
     pub layer: u8,
-    pub flags: u8,
+    pub flags: u16,
     /// Positions of the arguments, from 0.
     pub size: u8,
     pub count: u8,
@@ -49,7 +59,7 @@ pub struct Recipe {
 
 impl Recipe {
     #[inline(always)]
-    pub fn has(self, flag: u8) -> bool {
+    pub fn has(self, flag: u16) -> bool {
         self.flags & flag != 0
     }
 }

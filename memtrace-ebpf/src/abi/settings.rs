@@ -26,6 +26,21 @@ pub struct Process {
     /// Where glibc keeps its pointer to a thread's cache, from the thread's control block. Zero if unknown.
     pub thread_cache_offset: u64,
     pub python: PythonWalk,
+    pub faults: Faults,
+}
+
+pub const MOST_STRETCHES: usize = 8;
+
+/// Which page faults to send. Ranges are a start and an end.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Faults {
+    /// Nonzero for writes to pages that are shared with a fork.
+    pub copies: u64,
+    /// First writes to these addresses.
+    pub stretches: [[u64; 2]; MOST_STRETCHES],
+    /// First writes by this code to what may be a pymalloc pool's header.
+    pub pool_code: [u64; 2],
 }
 
 /// The most words of Python frames that the walk reads at once.

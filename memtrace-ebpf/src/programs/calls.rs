@@ -9,7 +9,7 @@ use aya_ebpf::macros::{uprobe, uretprobe};
 use aya_ebpf::programs::{ProbeContext, RetProbeContext};
 use memtrace_ebpf::PAGE;
 use memtrace_ebpf::event::{Call, Caller, Release, kind};
-use memtrace_ebpf::recipe::{NO_ARGUMENT, Recipe, flag, layer};
+use memtrace_ebpf::recipe::{LARGEST_POOLED, NO_ARGUMENT, Recipe, flag, layer};
 use memtrace_ebpf::settings::counter;
 
 use crate::thread::{self, Ids, Pending, Thread};
@@ -78,7 +78,7 @@ impl Hit {
     fn send_release(&self, kind: u16, address: u64) {
         let has_header = self.recipe.has(flag::SIZE_HEADER);
         let size = if has_header { read::user_word(address.wrapping_sub(8)) & !0xf } else { 0 };
-        let header = Ids::current().header(kind, self.recipe.row, size.min(u32::MAX.into()) as u32);
+        let header = Ids::current().header(kind, self.recipe.row.into(), size.min(u32::MAX.into()) as u32);
         ring::send(Release { header, address });
     }
 }
@@ -112,7 +112,9 @@ enum Exit {
 #[inline(always)]
 fn enter(hit: &Hit, may_foresee: bool) -> Exit {
     let old_block = hit.argument(hit.recipe.old_block, 0);
-    if hit.recipe.has(flag::FREES_AT_ONCE) {
+    let size = hit.size();
+    let goes_to_malloc = hit.recipe.has(flag::POOLED_ONLY) && size.wrapping_sub(1) >= LARGEST_POOLED;
+    if hit.recipe.has(flag::FREES_AT_ONCE) || goes_to_malloc {
         if old_block != 0 {
             hit.send_release(kind::FREE, old_block);
         }
@@ -126,10 +128,11 @@ fn enter(hit: &Hit, may_foresee: bool) -> Exit {
         let pending = &thread.pending[usize::from(hit.recipe.layer) % layer::COUNT];
         let slot = hit.return_slot();
         // An allocator calls or jumps to another. Any other pending call is one whose exit was missed.
-        if slot < pending.slot || (slot == pending.slot && hit.recipe.row != pending.recipe.row) {
+        if (slot < pending.slot || (slot == pending.slot && hit.recipe.row != pending.recipe.row))
+            && pending.is_running()
+        {
             return Exit::NotNeeded;
         }
-        let size = hit.size();
         let mut forecast = 0;
         if may_foresee && hit.recipe.has(flag::USES_THREAD_CACHE) && process.thread_cache_offset != 0 {
             let variable = thread.control_block().wrapping_add(process.thread_cache_offset);
@@ -141,7 +144,7 @@ fn enter(hit: &Hit, may_foresee: bool) -> Exit {
         }
         (kind::ALLOCATE_FORESEEN, forecast, size)
     };
-    let call = Call { header: ids.header(kind, hit.recipe.row, 0), address, size, python: 0 };
+    let call = Call { header: ids.header(kind, hit.recipe.row.into(), 0), address, size, python: 0 };
     thread.send_with_stacks(process, call, &hit.caller_before_return());
     Exit::NotNeeded
 }
@@ -149,7 +152,8 @@ fn enter(hit: &Hit, may_foresee: bool) -> Exit {
 #[inline(always)]
 fn begin_call(hit: &Hit, thread: &mut Thread, size: u64, forecast: u64) {
     let (recipe, slot) = (hit.recipe, hit.return_slot());
-    let return_address = if recipe.layer == layer::GPU { read::user_word(slot) } else { 0 };
+    let is_needed = recipe.layer != layer::HEAP || recipe.has(flag::EXITS_BY_RET);
+    let return_address = if is_needed { read::user_word(slot) } else { 0 };
     let (old_block, out_pointer) = (hit.argument(recipe.old_block, 0), hit.argument(recipe.out_pointer, 0));
     thread.pending[usize::from(recipe.layer) % layer::COUNT] =
         Pending { slot, return_address, size, old_block, out_pointer, forecast, recipe };
@@ -170,7 +174,13 @@ pub fn call_return(context: RetProbeContext) -> u32 {
 #[uprobe]
 pub fn call_ret(context: ProbeContext) -> u32 {
     let hit = Hit::new(&context);
-    end_call(&hit, &hit.caller_before_return());
+    let Some(thread) = Thread::known() else { return 0 };
+    let pending = &thread.pending[usize::from(hit.recipe.layer) % layer::COUNT];
+    // Functions share their tails, so this may be the end of one that has a return probe.
+    if pending.recipe.has(flag::EXITS_BY_RET) {
+        let (ip, sp) = (pending.return_address, hit.registers.rsp.wrapping_add(8));
+        end_call(&hit, &Caller { ip, sp, bp: hit.registers.rbp });
+    }
     0
 }
 
@@ -197,12 +207,12 @@ fn end_call(hit: &Hit, caller: &Caller) {
     };
     let ids = Ids::current();
     if old_block != 0 {
-        ring::send(ids.header(kind::SETTLE, recipe.row, succeeded.into()));
+        ring::send(ids.header(kind::SETTLE, recipe.row.into(), succeeded.into()));
     }
     if address != 0
         && let Some(process) = ids.process()
     {
-        let header = ids.header(kind::ALLOCATE, recipe.row, 0);
+        let header = ids.header(kind::ALLOCATE, recipe.row.into(), 0);
         thread.send_with_stacks(process, Call { header, address, size, python: 0 }, caller);
     }
 }

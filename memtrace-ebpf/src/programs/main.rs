@@ -4,6 +4,7 @@
 #![no_main]
 
 mod calls;
+mod faults;
 mod lifecycle;
 mod native_stack;
 mod output;

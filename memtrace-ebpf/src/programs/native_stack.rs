@@ -40,8 +40,9 @@ fn depth(thread: &mut Thread, sp: u64) -> u64 {
 #[inline(never)]
 pub fn identify(header: &Header, process: &Process, thread: &mut Thread, caller: &Caller) -> u32 {
     let depth = depth(thread, caller.sp);
-    // Of the calls with return probes, only a GPU call has traced calls inside it.
-    let outer = &thread.pending[layer::GPU as usize];
+    // Calls of the heap layer have no traced calls inside them.
+    let [gpu, python] = [layer::GPU, layer::PYTHON].map(|layer| &thread.pending[layer as usize]);
+    let outer = if gpu.slot != 0 { gpu } else { python };
     let root = root_key(process.address_space, caller.ip, depth, outer.return_address);
     match recognise(root, caller.sp) {
         NO_STACK => copy(header, caller, outer, root, depth),

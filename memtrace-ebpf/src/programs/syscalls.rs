@@ -23,14 +23,21 @@ const MAP_ANONYMOUS: u64 = 0x20;
 const MREMAP_DONTUNMAP: u64 = 4;
 const LOWEST_ERROR: u64 = -4095i64 as u64;
 
-/// The address of the registers that the kernel saved when the syscall began.
+/// The address of the registers that the kernel saved on entry from user space.
 #[derive(Clone, Copy)]
-struct Registers(u64);
+pub struct Registers(pub u64);
 
 macro_rules! register {
     ($registers:expr, $name:ident) => {
         read::kernel_word($registers.0 + core::mem::offset_of!(aya_ebpf::bindings::pt_regs, $name) as u64)
     };
+}
+
+impl Registers {
+    #[inline(always)]
+    pub fn caller(self) -> Caller {
+        Caller { ip: register!(self, rip), sp: register!(self, rsp), bp: register!(self, rbp) }
+    }
 }
 
 #[inline(always)]
@@ -109,11 +116,7 @@ fn mapping_changed(ids: Ids, process: &Process, number: u64, registers: Register
         BRK if old_break != 0 && result > old_break => (mapping::BREAK, old_break, result - old_break),
         _ => return,
     };
-    let caller = Caller {
-        ip: register!(registers, rip),
-        sp: register!(registers, rsp),
-        bp: register!(registers, rbp),
-    };
+    let caller = registers.caller();
     // What an allocator maps is counted as the blocks that it hands out.
     if !thread.is_in_allocator(caller.sp) {
         let call = Call { header: ids.header(kind::MAP, row, 0), address, size, python: 0 };

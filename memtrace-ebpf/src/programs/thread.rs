@@ -7,7 +7,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use bytemuck::Zeroable;
 use memtrace_ebpf::event::{Call, Caller, Header};
-use memtrace_ebpf::recipe::{Recipe, layer};
+use memtrace_ebpf::recipe::{Recipe, flag, layer};
 use memtrace_ebpf::settings::{Kernel, Process, counter};
 
 use crate::thread_cache::ThreadCache;
@@ -93,6 +93,14 @@ pub fn now() -> u64 {
     unsafe { bpf_ktime_get_ns() }
 }
 
+impl Pending {
+    /// An exception leaves a call without passing its exit. The next call then overwrites its return address.
+    #[inline(always)]
+    pub fn is_running(&self) -> bool {
+        !self.recipe.has(flag::MAY_THROW) || read::user_word(self.slot) == self.return_address
+    }
+}
+
 impl Ids {
     #[inline(always)]
     pub fn current() -> Self {
@@ -162,7 +170,7 @@ impl Thread {
     /// Whether code at this stack pointer runs inside an allocator.
     #[inline(always)]
     pub fn is_in_allocator(&self, sp: u64) -> bool {
-        self.pending.iter().any(|call| call.slot >= sp)
+        self.pending.iter().any(|call| call.slot >= sp && call.is_running())
     }
 
     #[inline(always)]

@@ -29,16 +29,23 @@ enum Unsettled {
 #[derive(Default)]
 pub struct Blocks {
     heap: FxHashMap<u64, Block>,
+    python: FxHashMap<u64, Block>,
     gpu: FxHashMap<u64, Block>,
     mapped: Ranges,
     /// By thread.
     unsettled: FxHashMap<u32, Vec<Unsettled>>,
+    /// What page faults have counted. Only the end of the process takes it back.
+    faulted: FxHashMap<TrackId, Level>,
     old_frees: FxHashMap<SizeClass, (Level, Series)>,
 }
 
 impl Blocks {
     fn table(&mut self, memory: MemoryKind) -> &mut FxHashMap<u64, Block> {
-        if memory == MemoryKind::Gpu { &mut self.gpu } else { &mut self.heap }
+        match memory {
+            MemoryKind::Gpu => &mut self.gpu,
+            MemoryKind::Python => &mut self.python,
+            _ => &mut self.heap,
+        }
     }
 
     pub fn allocate(
@@ -49,6 +56,10 @@ impl Blocks {
         bytes: u64,
         track: TrackId,
     ) {
+        // pymalloc leaves a block that shrinks with malloc, where it is counted.
+        if memory == MemoryKind::Python && self.heap.contains_key(&address) {
+            return;
+        }
         // An address that is handed out again was freed, even if that event was lost.
         if let Some(stale) = self.table(memory).insert(address, tracks.add(track, bytes)) {
             tracks.remove(stale);
@@ -61,7 +72,7 @@ impl Blocks {
             Some(block) => tracks.remove(block),
             // `realloc` may call `free` on the block that it has already given up.
             None if self.is_unsettled(address) => {}
-            None => self.count_old_free(chunk_bytes),
+            None => self.count_old_free(memory, chunk_bytes),
         }
     }
 
@@ -72,10 +83,12 @@ impl Blocks {
             .any(|it| matches!(it, Unsettled::Block { address, .. } if *address == wanted))
     }
 
-    fn count_old_free(&mut self, chunk_bytes: u32) {
-        if chunk_bytes != 0 {
-            let (total, _) = self.old_frees.entry(SizeClass::of_chunk(chunk_bytes.into())).or_default();
-            *total = *total + Level::block(chunk_bytes.into());
+    fn count_old_free(&mut self, memory: MemoryKind, chunk_bytes: u32) {
+        if memory == MemoryKind::Heap {
+            let class =
+                if chunk_bytes == 0 { SizeClass::UNKNOWN } else { SizeClass::of_chunk(chunk_bytes.into()) };
+            let (total, _) = self.old_frees.entry(class).or_default();
+            *total = *total + Level::block(chunk_bytes.max(1).into());
         }
     }
 
@@ -93,6 +106,12 @@ impl Blocks {
         // `MAP_FIXED` replaces what was there.
         self.mapped.cut(&range).commit(tracks);
         self.mapped.insert(range.start, tracks.add(track, range.end - range.start));
+    }
+
+    pub fn fault(&mut self, tracks: &mut Tracks, track: TrackId, bytes: u64) {
+        tracks.add(track, bytes);
+        let total = self.faulted.entry(track).or_default();
+        *total = *total + Level::block(bytes);
     }
 
     pub fn begin_unmap(&mut self, thread: u32, range: Range<u64>) {
@@ -114,7 +133,7 @@ impl Blocks {
                     tracks.remove(other);
                 }
             }
-            (Unsettled::Block { chunk_bytes, .. }, true) => self.count_old_free(chunk_bytes),
+            (Unsettled::Block { memory, chunk_bytes, .. }, true) => self.count_old_free(memory, chunk_bytes),
             (Unsettled::Block { .. }, false) => {}
             (Unsettled::Range(cut), true) => return cut.commit(tracks),
             (Unsettled::Range(cut), false) => self.mapped.restore(cut, tracks),
@@ -143,9 +162,9 @@ impl Blocks {
 
     /// Counts the size and age of every live block, as if it were freed now.
     pub fn count_live(&self, tracks: &mut Tracks) {
-        self.heap
-            .values()
-            .chain(self.gpu.values())
+        [&self.heap, &self.python, &self.gpu]
+            .into_iter()
+            .flat_map(FxHashMap::values)
             .chain(self.mapped.blocks())
             .for_each(|block| tracks.count(block));
     }
@@ -155,8 +174,9 @@ impl Blocks {
         while let Some(thread) = self.unsettled.keys().next().copied() {
             self.settle(tracks, thread, true);
         }
-        let (heap, gpu) = (std::mem::take(&mut self.heap), std::mem::take(&mut self.gpu));
-        heap.into_values().chain(gpu.into_values()).for_each(|block| tracks.remove(block));
+        let tables = [&mut self.heap, &mut self.python, &mut self.gpu].map(std::mem::take);
+        tables.into_iter().flat_map(FxHashMap::into_values).for_each(|block| tracks.remove(block));
+        self.faulted.drain().for_each(|(track, level)| tracks.subtract(track, level));
         self.mapped.cut(&(0..u64::MAX)).commit(tracks);
     }
 }
@@ -166,10 +186,18 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::series::Basis;
     use crate::stacks::store::StackId;
 
     fn track(tracks: &mut Tracks, memory: MemoryKind, stack: u32) -> TrackId {
-        tracks.find(Owner { process: 0, memory, row: 0, native: StackId(stack), python: StackId::EMPTY })
+        tracks.find(Owner {
+            process: 0,
+            memory,
+            basis: Basis::Blocks,
+            row: 0,
+            native: StackId(stack),
+            python: StackId::EMPTY,
+        })
     }
 
     #[test]

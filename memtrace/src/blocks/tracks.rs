@@ -3,10 +3,10 @@
 use rustc_hash::FxHashMap;
 
 use super::Block;
-use crate::series::{History, Level, MemoryKind, Sample};
+use crate::series::{Basis, History, Level, MemoryKind, Sample};
 use crate::stacks::store::StackId;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TrackId(u32);
 
 /// Who allocated a block.
@@ -14,7 +14,8 @@ pub struct TrackId(u32);
 pub struct Owner {
     pub process: u32,
     pub memory: MemoryKind,
-    /// The function that was called, as a row of the probe table. Syscalls have none.
+    pub basis: Basis,
+    /// The function that was called, as a row of the probe table. Syscalls and faults have none.
     pub row: u16,
     pub native: StackId,
     pub python: StackId,
@@ -39,10 +40,10 @@ pub struct Tracks {
 }
 
 impl Owner {
-    pub const SYSCALL: u16 = u16::MAX;
+    pub const NO_ROW: u16 = u16::MAX;
 
     fn is_mapping(&self) -> bool {
-        self.row == Self::SYSCALL
+        self.row == Self::NO_ROW && self.basis == Basis::Blocks
     }
 }
 
@@ -78,9 +79,13 @@ impl Tracks {
         Block { bytes, track: id, born: self.now_ms }
     }
 
+    pub(super) fn subtract(&mut self, id: TrackId, level: Level) {
+        let track = self.change(id);
+        track.outstanding = track.outstanding - level;
+    }
+
     pub(super) fn remove(&mut self, block: Block) {
-        let track = self.change(block.track);
-        track.outstanding = track.outstanding - Level::block(block.bytes);
+        self.subtract(block.track, Level::block(block.bytes));
         if block.born != self.now_ms {
             self.count(&block);
         }
@@ -118,7 +123,7 @@ impl Tracks {
     }
 
     pub fn total(&self) -> Level {
-        let blocks = self.all.iter().filter(|track| !track.owner.is_mapping());
+        let blocks = self.all.iter().filter(|track| track.owner.row != Owner::NO_ROW);
         blocks.fold(Level::default(), |sum, track| sum + track.outstanding)
     }
 

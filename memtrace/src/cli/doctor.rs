@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{FAILED, output};
 use crate::engine::Catalogue;
 use crate::probes::kernel::Kernel;
-use crate::probes::plan::{Markers, PlannedFunction};
+use crate::probes::plan::PlannedFunction;
 use crate::probes::table::Role;
 use crate::report::units::inert;
 use crate::series::MemoryKind;
@@ -78,6 +78,11 @@ impl Checks {
             "return probes are safe under seccomp",
             "return probes can kill a job under seccomp, so slower probes are used; update the kernel",
         );
+        self.either(
+            kernel.sees_faults,
+            "page faults can be traced",
+            "no page_fault_user tracepoint, so copied pages and unknown allocators get no line",
+        );
         let [emulated, stepped] =
             [kernel.features.trap_seconds, kernel.features.stepped_trap_seconds].map(|it| it * 1e9);
         self.add(
@@ -88,10 +93,10 @@ impl Checks {
 
     fn process(&mut self, pid: Pid) -> Result<(), TargetError> {
         let target = Target::open(pid)?;
-        let memory = Memory::open(&target).map_err(|error| TargetError::Unreadable(pid, error))?;
+        let memory = Memory::open(pid).map_err(|error| TargetError::Unreadable(pid, error))?;
         target.check_architecture()?;
         self.add(Grade::Ok, format!("process {pid} can be read: {}", target.command()));
-        let mut catalogue = Catalogue::new(Markers::Frameworks);
+        let mut catalogue = Catalogue::new(None);
         let mut modules = catalogue.binaries.modules_of(&target);
         modules.dedup_by_key(|module| module.id);
         let (mut has_heap, mut clock) = (false, None);
@@ -103,12 +108,6 @@ impl Checks {
                     Role::Allocator(memory) => has_heap |= memory == MemoryKind::Heap,
                     Role::StepMarker { clock: found, .. } => clock = clock.or(Some(found)),
                 }
-            }
-            if entry.is_other_allocator {
-                self.add(
-                    Grade::Limited,
-                    format!("{name} is not traced; run without it to see single blocks"),
-                );
             }
             if module.binary.is_go {
                 self.add(Grade::Limited, format!("{name} holds Go code, so slower probes are used"));

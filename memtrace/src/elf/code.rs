@@ -5,10 +5,12 @@ use std::ops::Range;
 use gimli::{BaseAddresses, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, OpKind};
 
-use super::Binary;
+use super::{Binary, Segment};
 
 /// No function that we look into is longer; the interpreter's loop is about 60 KB.
 const LONGEST_FUNCTION: u64 = 1 << 20;
+
+const LEA: u8 = 0x8d;
 
 /// Stops at the first bytes that are no instruction.
 pub fn decode(code: &[u8], address: u64) -> Vec<Instruction> {
@@ -45,6 +47,24 @@ impl Binary {
             None => frames.fde_for_address(&bases, address, EhFrame::cie_from_offset),
         };
         entry.ok().map(|entry| entry.initial_address()..entry.end_address())
+    }
+
+    /// How often the code takes `address` as a value: as an immediate, or relative to the instruction pointer.
+    pub fn mentions(&self, address: u64) -> usize {
+        let in_segment = |segment: &Segment| {
+            let code = self
+                .bytes
+                .get(segment.offsets.start as usize..segment.offsets.end as usize)
+                .unwrap_or_default();
+            let is_mention = |(index, bytes): &(usize, &[u8; 6])| {
+                let [opcode, _, operand @ ..] = **bytes;
+                let operand = i64::from(i32::from_le_bytes(operand)) as u64;
+                operand == address
+                    || (opcode == LEA && operand.wrapping_add(segment.address + *index as u64 + 6) == address)
+            };
+            code.array_windows().enumerate().filter(is_mention).count()
+        };
+        self.code_segments.iter().map(in_segment).sum()
     }
 
     /// The code that `function` jumps into: its own cold parts, and its tail calls.

@@ -4,42 +4,43 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::probes::plan::{Markers, Plan, plan};
+use crate::probes::plan::{Plan, plan};
 use crate::stacks::python::{Runtime, Unsupported};
 use crate::target::Target;
 use crate::target::modules::{Binaries, BinaryId, Module};
 
-const OTHER_ALLOCATORS: [&str; 3] = ["libjemalloc", "libtcmalloc", "libmimalloc"];
-
 pub struct Entry {
     pub plan: Plan,
     pub python: Option<Result<Runtime, Unsupported>>,
-    /// It replaces malloc, and its blocks are not traced.
-    pub is_other_allocator: bool,
 }
 
 pub struct Catalogue {
     pub binaries: Binaries,
-    markers: Markers,
+    /// The function that marks the steps, if the user named one.
+    chosen: Option<String>,
     entries: FxHashMap<BinaryId, Entry>,
 }
 
 impl Catalogue {
-    pub fn new(markers: Markers) -> Self {
-        Self { binaries: Binaries::default(), markers, entries: FxHashMap::default() }
+    pub fn new(chosen: Option<String>) -> Self {
+        Self { binaries: Binaries::default(), chosen, entries: FxHashMap::default() }
     }
 
-    pub fn prepare(&mut self, target: &Target) {
+    pub fn prepare(&mut self, target: &Target, with_children: bool) {
         for module in self.binaries.modules_of(target) {
             self.entry(&module);
         }
+        let children = if with_children { target.children() } else { Vec::new() };
+        children
+            .into_iter()
+            .filter_map(|pid| Target::open(pid).ok())
+            .for_each(|child| self.prepare(&child, true));
     }
 
     pub fn entry(&mut self, module: &Module) -> &Entry {
         self.entries.entry(module.id).or_insert_with(|| Entry {
-            plan: plan(module, &self.markers),
+            plan: plan(module, self.chosen.as_deref()),
             python: Runtime::find(module),
-            is_other_allocator: OTHER_ALLOCATORS.iter().any(|name| module.binary.name.starts_with(name)),
         })
     }
 

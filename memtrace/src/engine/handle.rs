@@ -1,13 +1,16 @@
 //! Applies each event to its process.
 
-use memtrace_ebpf::event::{COPIED_STACK, Call, Header, StackCopy, mapping};
+use memtrace_ebpf::PAGE;
+use memtrace_ebpf::event::{COPIED_STACK, Call, Header, StackCopy, fault, mapping};
 
 use super::Engine;
+use super::steps::is_clock;
 use crate::blocks::Owner;
+use crate::census::Pool;
 use crate::clock::StepSource;
 use crate::probes::events::Event;
-use crate::probes::table::{Role, TABLE};
-use crate::series::MemoryKind;
+use crate::probes::table::{Role, Row, TABLE};
+use crate::series::{Basis, MemoryKind};
 use crate::stacks::store::StackId;
 use crate::stacks::unwind::{NativeFrame, Words};
 
@@ -15,6 +18,8 @@ use crate::stacks::unwind::{NativeFrame, Words};
 const ARENA_BYTES: [u64; 2] = [256 << 10, 1 << 20];
 /// Bounds the tables that are keyed by thread, in a job that keeps starting threads.
 const MOST_REMEMBERED_THREADS: usize = 1 << 16;
+
+const MOST_REMEMBERED_PAGES: usize = 1 << 20;
 
 fn memory_of(header: &Header) -> MemoryKind {
     TABLE.get(usize::from(header.row)).and_then(|row| row.memory()).unwrap_or(MemoryKind::Heap)
@@ -52,11 +57,13 @@ impl Engine {
                 Some(_) => image.unmapped.clear(),
                 None => _ = image.unmapped.remove(&header.tid),
             },
+            Event::Fault(call) => self.fault(call),
             Event::Step(call) => self.mark_step(call),
             Event::Output { nanoseconds, text } => {
                 let StepSource::Output(pattern) = &self.settings.step_source else { return };
                 let (ticker, seconds) = (process.ticker, self.steps.seconds_at(nanoseconds));
                 for number in process.output[usize::from(header.row == 2)].feed(text, pattern) {
+                    self.processes[ticker.process].0.traits.has_ticked = true;
                     self.tick(ticker, "output", number, seconds);
                 }
             }
@@ -110,28 +117,27 @@ impl Engine {
             self.quality.incomplete_stacks += u64::from(self.is_cut.get(native.0 as usize) == Some(&true));
         }
         let python = process.image.python_stacks.get(&call.python).copied().unwrap_or_default();
-        Some(Owner { process: process.index() as u32, memory, row, native, python })
+        Some(Owner { process: process.index() as u32, memory, basis: Basis::Blocks, row, native, python })
     }
 
     fn allocate(&mut self, call: &Call) {
         let owner = self.owner(call, memory_of(&call.header), call.header.row);
         let Some((owner, process)) = owner.zip(self.running.get_mut(&call.header.pid)) else { return };
         let track = self.tracks.find(owner);
-        process.blocks.allocate(&mut self.tracks, owner.memory, call.address, call.size, track);
+        let bytes =
+            if owner.memory == MemoryKind::Python { call.size.next_multiple_of(16) } else { call.size };
+        process.blocks.allocate(&mut self.tracks, owner.memory, call.address, bytes, track);
     }
 
     fn map(&mut self, call: &Call) {
-        let Some(mut owner) = self.owner(call, MemoryKind::Mapping, Owner::SYSCALL) else { return };
+        let Some(mut owner) = self.owner(call, MemoryKind::Mapping, Owner::NO_ROW) else { return };
         let is_arena = call.header.row == mapping::PRIVATE
             && ARENA_BYTES.contains(&call.size)
             && self.is_from_interpreter(owner.native);
         let Some(process) = self.running.get_mut(&call.header.pid) else { return };
         match call.header.row {
-            // An arena serves every line, so the one that happened to need it is not to blame.
-            _ if is_arena => {
-                (owner.memory, owner.native, owner.python) =
-                    (MemoryKind::Python, StackId::EMPTY, StackId::EMPTY)
-            }
+            // An arena serves every line. The census counts what is in it.
+            _ if is_arena => return,
             mapping::SHARED => owner.memory = MemoryKind::Shared,
             mapping::FILE => owner.memory = MemoryKind::File,
             mapping::MOVED => {
@@ -143,14 +149,34 @@ impl Engine {
         process.blocks.map(&mut self.tracks, call.address..call.address.saturating_add(call.size), track);
     }
 
+    fn fault(&mut self, call: &Call) {
+        let owner = self.owner(call, MemoryKind::Mapping, Owner::NO_ROW);
+        let Some((mut owner, process)) = owner.zip(self.running.get_mut(&call.header.pid)) else { return };
+        let (image, page) = (&mut process.image, call.address & !(PAGE - 1));
+        (owner.memory, owner.basis) = match call.header.row {
+            fault::COPY => (MemoryKind::Mapping, Basis::CopyFaults),
+            fault::FRESH => (MemoryKind::Mapping, Basis::FreshFaults),
+            _ if image.memory.read(page).and_then(|head| Pool::parse(page, &head)).is_none() => return,
+            _ => (MemoryKind::Python, Basis::PoolFaults),
+        };
+        if image.faulted_pages.len() >= MOST_REMEMBERED_PAGES {
+            image.faulted_pages.clear();
+        }
+        // An allocator gives pages back and takes them again, which is no growth.
+        if owner.basis == Basis::CopyFaults || image.faulted_pages.insert(page) {
+            let track = self.tracks.find(owner);
+            process.blocks.fault(&mut self.tracks, track, call.size);
+        }
+    }
+
     fn is_from_interpreter(&self, stack: StackId) -> bool {
         let caller_of_mmap = self.native_stacks.frames(stack).nth(1);
         matches!(caller_of_mmap, Some(NativeFrame::Code(binary, _)) if self.catalogue.runtime(*binary).is_some())
     }
 
     fn mark_step(&mut self, call: &Call) {
-        let Some(Role::StepMarker { clock, .. }) =
-            TABLE.get(usize::from(call.header.row)).map(|row| row.role)
+        let Some(row @ Row { role: Role::StepMarker { clock, .. }, .. }) =
+            TABLE.get(usize::from(call.header.row))
         else {
             return;
         };
@@ -162,7 +188,10 @@ impl Engine {
             NativeFrame::Cut(_) => false,
         });
         if let Some(process) = self.running.get(&call.header.pid).filter(|_| !is_nested) {
-            self.tick(process.ticker, clock, None, self.steps.seconds_at(call.size));
+            self.processes[process.index()].0.traits.has_ticked = true;
+            if is_clock(row, &self.settings.step_source) {
+                self.tick(process.ticker, clock, None, self.steps.seconds_at(call.size));
+            }
         }
     }
 }

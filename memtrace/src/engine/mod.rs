@@ -6,6 +6,7 @@ mod handle;
 mod naming;
 mod observe;
 mod steps;
+mod survey;
 mod traced;
 mod upkeep;
 
@@ -20,6 +21,8 @@ use self::steps::Steps;
 use self::traced::Traced;
 use crate::blocks::Tracks;
 use crate::clock::StepSource;
+use crate::ledger::Surveyor;
+use crate::ledger::books::Books;
 use crate::probes::events;
 use crate::probes::kernel::{Kernel, Ring};
 use crate::series::{Level, Observation, ObservedProcess, Quality, Timeline};
@@ -64,6 +67,9 @@ pub struct Engine {
     steps: Steps,
     timeline: Timeline,
     tracks: Tracks,
+    /// From the start of the watch on.
+    surveyor: Option<Surveyor>,
+    books: Books,
     running: FxHashMap<Pid, Traced>,
     /// Every process of the watch, with its view of the file system.
     processes: Vec<(ObservedProcess, Option<FileView>)>,
@@ -88,12 +94,17 @@ pub struct Engine {
 impl Engine {
     pub fn new(kernel: Kernel, settings: Settings) -> anyhow::Result<Self> {
         Ok(Self {
-            catalogue: Catalogue::new(steps::markers(&settings.step_source)),
+            catalogue: Catalogue::new(match &settings.step_source {
+                StepSource::Symbol(name) => Some(name.clone()),
+                _ => None,
+            }),
             steps: Steps::new(&settings.step_source)?,
             settings,
             kernel,
             timeline: Timeline::default(),
             tracks: Tracks::default(),
+            surveyor: None,
+            books: Books::default(),
             running: FxHashMap::default(),
             processes: Vec::new(),
             newborn: FxHashMap::default(),
@@ -120,11 +131,14 @@ impl Engine {
         mut go_on: impl FnMut(&dyn Fn() -> Status) -> bool,
     ) -> anyhow::Result<Observation> {
         // Libraries are read before the first probe is on, so that the ring does not fill meanwhile.
-        targets.iter().for_each(|target| self.catalogue.prepare(target));
+        targets.iter().for_each(|target| self.catalogue.prepare(target, self.settings.follow_children));
         self.steps.start();
+        let start = Instant::now();
         for target in targets {
             self.adopt(target, 0.0)?;
         }
+        self.adopt_descendants();
+        self.surveyor = Some(Surveyor::spawn(start, self.subjects()));
         loop {
             let is_due = self.steps.now() - self.last_upkeep >= UPKEEP_SECONDS;
             // Once the ring is empty, all events of the processes that had ended by now are in.

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Catalogue;
 use crate::blocks::Owner;
+use crate::elf::demangle;
 use crate::probes::table::{Name, TABLE};
 use crate::series::{Frame, Language, Origin};
 use crate::stacks::python::{Place, PythonFrame};
@@ -73,7 +74,12 @@ impl<'a> Namer<'a> {
     /// Stacks are taken as the allocator returns, so its own frame comes from the probe table.
     fn allocator(&mut self, row: u16) -> Option<Rc<Frame>> {
         let Name::Exact(name) = TABLE.get(usize::from(row))?.name else { return None };
-        Some(self.allocators.entry(row).or_insert_with(|| Rc::new(Frame::placeholder(name))).clone())
+        Some(
+            self.allocators
+                .entry(row)
+                .or_insert_with(|| Rc::new(Frame::placeholder(&demangle(name))))
+                .clone(),
+        )
     }
 
     fn python_frame(&mut self, frame: &'a PythonFrame) -> Rc<Frame> {

@@ -6,7 +6,7 @@ use super::Engine;
 use super::naming::Namer;
 use crate::blocks::Owner;
 use crate::probes::links::Links;
-use crate::series::{Observation, ObservedStack, Track};
+use crate::series::{Observation, ObservedStack, Track, assign_roles};
 use crate::stacks::symbols::Names;
 
 impl Engine {
@@ -14,6 +14,8 @@ impl Engine {
         let seconds = self.steps.now();
         self.count_losses();
         self.quality.estimated_overhead = self.estimate_overhead(seconds);
+        self.take_rounds();
+        self.surveyor = None;
         let mut links = Links::default();
         for (pid, process) in std::mem::take(&mut self.running) {
             self.kernel.stop_tracing(pid);
@@ -45,15 +47,19 @@ impl Engine {
         let mut namer = Namer::new(&self.catalogue, &names, &self.native_stacks, &self.python_stacks);
         let stacks = by_stack.into_iter().map(|(owner, tracks)| {
             let frames = namer.frames(owner, self.processes[tracks[0].process].1.as_ref());
-            ObservedStack { memory: owner.memory, frames, tracks }
+            ObservedStack { memory: owner.memory, basis: owner.basis, frames, tracks }
         });
+        let stacks = stacks.collect();
+        let mut processes: Vec<_> = self.processes.into_iter().map(|(record, _)| record).collect();
+        assign_roles(&mut processes);
         Observation {
-            stacks: stacks.collect(),
+            stacks,
+            ledger: self.books.ledger,
             timeline: self.timeline,
             clock: clock.map(str::to_owned),
             step_times: self.steps.clock.step_times().clone(),
             seconds,
-            processes: self.processes.into_iter().map(|(record, _)| record).collect(),
+            processes,
             quality: self.quality,
             notes: self.notes,
         }

@@ -6,7 +6,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use super::Engine;
 use crate::clock::{Clock, FollowedFile, Lines, StepSource, Ticker};
-use crate::probes::plan::Markers;
+use crate::probes::table::{Name, Role, Row};
 use crate::series::Moment;
 
 pub struct Steps {
@@ -16,11 +16,12 @@ pub struct Steps {
     file: Option<(FollowedFile, Lines)>,
 }
 
-pub fn markers(source: &StepSource) -> Markers {
-    match source {
-        StepSource::Auto => Markers::Frameworks,
-        StepSource::Symbol(name) => Markers::Function(name.clone()),
-        _ => Markers::None,
+/// Whether a marker is the clock. The frameworks' markers are always on, since they show who trains.
+pub fn is_clock(row: &Row, source: &StepSource) -> bool {
+    match (row.role, row.name) {
+        (Role::Allocator(_), _) => false,
+        (_, Name::Chosen) => true,
+        _ => matches!(source, StepSource::Auto),
     }
 }
 
@@ -39,7 +40,7 @@ impl Steps {
             })?),
             _ => None,
         };
-        let has_source = markers(source) == Markers::None;
+        let has_source = !matches!(source, StepSource::Auto | StepSource::Symbol(_));
         Ok(Self {
             clock: Clock::new(has_source),
             start: monotonic(),
@@ -88,6 +89,7 @@ impl Engine {
     fn sample(&mut self, moment: Moment) {
         let sample = self.timeline.add(moment);
         self.tracks.sample(sample);
+        self.surveyor.iter().for_each(|surveyor| surveyor.set_step(moment.step));
         self.running.values_mut().for_each(|process| process.blocks.sample(sample));
     }
 

@@ -1,11 +1,13 @@
 //! One running process under watch: its probes, its code and its interpreter.
 
 use std::io;
+use std::sync::Arc;
 
 use memtrace_ebpf::settings::Process;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Catalogue;
+use super::survey::Suspicions;
 use crate::blocks::Blocks;
 use crate::clock::{Lines, Ticker};
 use crate::probes::links::{Attacher, Exits, Links};
@@ -33,7 +35,12 @@ pub struct Traced {
 
 /// All that an exec makes void.
 pub struct Image {
-    pub memory: Memory,
+    /// Unlike `address_space`, it never changes.
+    pub program: u64,
+    pub memory: Arc<Memory>,
+    pub suspicions: Suspicions,
+    /// The pages whose first write has been counted.
+    pub faulted_pages: FxHashSet<u64>,
     pub unwinder: Unwinder,
     pub address_space: u64,
     pub modules_changed: bool,
@@ -52,7 +59,10 @@ pub struct Image {
 impl Image {
     pub fn new(target: &Target, address_space: u64, exits: Exits) -> io::Result<Self> {
         Ok(Self {
-            memory: Memory::open(target)?,
+            program: address_space,
+            memory: Arc::new(Memory::open(target.pid)?),
+            suspicions: Suspicions::default(),
+            faulted_pages: FxHashSet::default(),
             unwinder: Unwinder::default(),
             address_space,
             modules_changed: true,
@@ -73,6 +83,7 @@ impl Image {
             address_space: self.address_space,
             wants_output: wants_output.into(),
             thread_cache_offset: self.thread_cache_offset,
+            faults: self.suspicions.faults,
             python,
         }
     }

@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use memtrace_ebpf::settings::counter;
 
 use super::Engine;
+use super::steps::is_clock;
 use super::traced::{Image, Traced};
 use crate::blocks::Blocks;
 use crate::clock::{StepSource, Ticker};
@@ -65,9 +66,13 @@ impl Engine {
 
     /// Describes the program that a process runs now, and puts probes on it.
     fn begin_program(&mut self, pid: Pid) -> Result<()> {
+        let has_parent =
+            self.running.get(&pid).is_some_and(|it| self.running.contains_key(&it.target.parent()));
         let Some(process) = self.running.get_mut(&pid) else { return Ok(()) };
         let (record, files) = &mut self.processes[process.ticker.process];
         (record.command, record.rank) = (process.target.command(), process.target.rank());
+        // A fork whose parent is not watched shares nothing with the job.
+        record.traits.is_fork = process.target.is_fork() && has_parent;
         *files = FileView::of(&process.target);
         process.ticker.rank = record.rank.unwrap_or(0);
         process.may_have_new_children = true;
@@ -91,7 +96,7 @@ impl Engine {
         }
     }
 
-    fn publish_settings(&mut self, pid: Pid) {
+    pub(super) fn publish_settings(&mut self, pid: Pid) {
         let wants_output = matches!(self.settings.step_source, StepSource::Output(_));
         if self
             .running
@@ -150,12 +155,8 @@ impl Engine {
         }
         for (module, outcome) in outcomes {
             let (entry, name) = (self.catalogue.entry(&module), &module.binary.name);
-            self.steps.clock.has_source |= entry.plan.iter().any(|function| function.row.memory().is_none());
-            if entry.is_other_allocator {
-                self.note(format!(
-                    "the job uses {name}, whose blocks are seen only as the mappings that hold them."
-                ));
-            }
+            self.steps.clock.has_source |=
+                entry.plan.iter().any(|function| is_clock(function.row, &self.settings.step_source));
             if let Err(error) = outcome {
                 bail!("cannot probe {name} in process {pid}: {error}; `memtrace doctor {pid}` may say why");
             }
@@ -175,7 +176,7 @@ impl Engine {
         let now = self.steps.now();
         self.count_losses();
         self.last_upkeep = now;
-        self.follow_children(now);
+        self.follow_children(now, CHILD_AGE_SECONDS);
         ended.iter().for_each(|pid| self.retire(*pid, now));
         for pid in self.running.keys().copied().collect::<Vec<_>>() {
             self.refresh_modules(pid);
@@ -187,6 +188,7 @@ impl Engine {
         if now - self.last_measurement >= MEASURE_EVERY_SECONDS {
             self.last_measurement = now;
             self.measure_processes();
+            self.take_rounds();
         }
         self.closers.retain(|closer| !closer.is_finished());
         self.kernel.flush_log();
@@ -199,7 +201,16 @@ impl Engine {
         }
     }
 
-    fn follow_children(&mut self, now: f64) {
+    /// The children that are there at the attach belong to the job's first reading.
+    pub(super) fn adopt_descendants(&mut self) {
+        while self.settings.follow_children
+            && self.running.values().any(|process| process.may_have_new_children)
+        {
+            self.follow_children(0.0, 0.0);
+        }
+    }
+
+    fn follow_children(&mut self, now: f64, least_age: f64) {
         if !self.settings.follow_children {
             return;
         }
@@ -212,7 +223,7 @@ impl Engine {
                 self.newborn.entry(child).or_insert(now);
             }
         }
-        let grown: Vec<_> = self.newborn.extract_if(|_, seen| now - *seen >= CHILD_AGE_SECONDS).collect();
+        let grown: Vec<_> = self.newborn.extract_if(|_, seen| now - *seen >= least_age).collect();
         let mut grown: Vec<Target> =
             grown.into_iter().filter_map(|(pid, _)| Target::open(pid).ok()).collect();
         grown.sort_by_key(|target| target.pid);
@@ -225,8 +236,12 @@ impl Engine {
 
     fn measure_processes(&mut self) {
         let share = MEASURE_FOR / self.running.len().max(1) as u32;
-        for Traced { target, blocks, image, cpu_seconds, .. } in self.running.values_mut() {
+        for Traced { target, ticker, blocks, image, cpu_seconds, .. } in self.running.values_mut() {
             *cpu_seconds = target.cpu_seconds().unwrap_or(*cpu_seconds);
+            let traits = &mut self.processes[ticker.process].0.traits;
+            traits.has_interpreter |= image.interpreter.is_some();
+            traits.is_loader_worker =
+                traits.is_loader_worker || (traits.has_interpreter && target.is_loader_worker());
             let deadline = Instant::now() + share;
             let in_time =
                 |range: &_| (Instant::now() < deadline).then(|| image.memory.resident_bytes(range))?;

@@ -10,6 +10,7 @@ pub enum Event<'a> {
     Settle { took_place: bool },
     Map(&'a Call),
     UnmapBegins(&'a Range),
+    Fault(&'a Call),
     Step(&'a Call),
     Output { nanoseconds: u64, text: &'a [u8] },
     StackCopy(&'a StackCopy, &'a [u8]),
@@ -37,6 +38,7 @@ pub fn decode(record: &[u8]) -> Option<(&Header, Event<'_>)> {
         kind::SETTLE => Event::Settle { took_place: header.detail != 0 },
         kind::MAP => Event::Map(head(record)?),
         kind::UNMAP_BEGINS => Event::UnmapBegins(head(record)?),
+        kind::FAULT => Event::Fault(head(record)?),
         kind::STEP => Event::Step(head(record)?),
         kind::OUTPUT => {
             let (output, text) = head_and_bytes::<Output>(record, header.detail)?;

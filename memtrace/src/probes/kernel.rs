@@ -93,6 +93,7 @@ impl StackTreeMap {
 pub struct Kernel {
     pub attacher: Attacher,
     pub features: Features,
+    pub sees_faults: bool,
     pub counters: Counters,
     pub stack_tree: StackTreeMap,
     processes: HashMap<MapData, u32, Plain<Process>>,
@@ -115,6 +116,9 @@ impl Kernel {
                 KernelError::new(&error, "run eBPF on tracepoints", "CONFIG_BPF_EVENTS=y")
             })?;
         }
+        let sees_faults = attach_tracepoint(&mut ebpf, "page_fault_user")
+            .inspect_err(|error| log::debug!("{error:?}"))
+            .is_ok();
         let linked = allow_multi_links.then(|| multi::Linked::new(OBJECT, &ebpf)).transpose();
         let linked = linked.map_err(|error| no_maps(&error))?;
         let ring = take(&mut ebpf, "EVENTS").map_err(|error| no_maps(&error))?;
@@ -131,7 +135,7 @@ impl Kernel {
             (false, _) => Program::Ret,
         };
         attacher.load(Program::Entry).and_then(|()| attacher.load(exit)).map_err(no_uprobes)?;
-        Ok((Self { attacher, features, counters, stack_tree, processes, logger }, ring))
+        Ok((Self { attacher, features, sees_faults, counters, stack_tree, processes, logger }, ring))
     }
 
     /// Starts tracing a process, or changes how. `false` if the table of processes is full.

@@ -8,9 +8,10 @@ use std::path::Path;
 use aya::Ebpf;
 use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeAttachPoint, UProbeLink, UProbeScope};
+use memtrace_ebpf::recipe::flag;
 
 use super::multi::{self, When};
-use super::plan::{Plan, Point};
+use super::plan::{Plan, PlannedFunction, Point};
 use crate::target::Pid;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,12 +84,27 @@ impl Attacher {
     }
 
     pub fn attach_plan(&mut self, plan: &Plan, file: &Path, pid: Pid, exits: Exits) -> io::Result<Links> {
+        // When memtrace is killed, perf links close one by one, the newest first.
+        let goes_first = |function: &&PlannedFunction| function.row.is_rare && !self.uses_multi_links();
+        let (rare, rest): (Vec<_>, Vec<_>) = plan.iter().partition(goes_first);
+        let mut links = self.attach_functions(&rare, file, pid, exits)?;
+        links.absorb(self.attach_functions(&rest, file, pid, exits)?);
+        Ok(links)
+    }
+
+    fn attach_functions(
+        &mut self,
+        plan: &[&PlannedFunction],
+        file: &Path,
+        pid: Pid,
+        exits: Exits,
+    ) -> io::Result<Links> {
         let mut points: [(Program, Vec<Point>); 4] =
             // Exits and frees come first, so that no block is seen to begin whose end would be missed.
             [Program::Ret, Program::Return, Program::Entry, Program::Session].map(|program| (program, Vec::new()));
         let [(_, rets), (_, returns), (_, entries), (_, sessions)] = &mut points;
         for function in plan {
-            match exits {
+            match if function.entry.recipe.has(flag::MAY_THROW) { Exits::RetInstructions } else { exits } {
                 _ if !function.row.needs_exit() => entries.push(function.entry),
                 Exits::ReturnProbes if self.has_sessions => sessions.push(function.entry),
                 Exits::ReturnProbes => {

@@ -5,17 +5,11 @@ use std::ops::Range;
 use memtrace_ebpf::recipe::{Recipe, flag};
 
 use super::placement;
-use super::table::{Home, Name, Role, Row, TABLE};
+use super::table::{Home, Name, Rival, Role, Row, TABLE};
 use crate::elf::{Binary, Symbol, Symbols, demangle};
 use crate::target::modules::Module;
 
-/// Which functions tell the steps.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Markers {
-    None,
-    Frameworks,
-    Function(String),
-}
+const GLIBC: &str = "__libc_malloc";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Point {
@@ -42,32 +36,46 @@ pub struct PlannedFunction {
 /// In the order of the table, so that frees are probed before allocations are.
 pub type Plan = Vec<PlannedFunction>;
 
-pub fn plan(module: &Module, markers: &Markers) -> Plan {
+/// `chosen` is the function that `--step-on symbol:` names.
+pub fn plan(module: &Module, chosen: Option<&str>) -> Plan {
     let binary = &*module.binary;
-    let holds_libc = is_c_library(&binary.name) || (module.is_main && !binary.is_dynamic);
-    let rows = TABLE.iter().enumerate().filter(|(_, row)| match (row.role, row.name) {
-        (Role::Allocator(_), _) => holds_libc || row.home == Home::Anywhere,
-        (_, Name::Chosen) => matches!(markers, Markers::Function(_)),
-        _ => *markers == Markers::Frameworks,
-    });
-    let rows: Vec<_> = rows.collect();
     let names: Vec<Name> =
-        rows.iter().flat_map(|(_, row)| [Some(row.name), nested_under(row)]).flatten().collect();
-    // A program exports nothing, also when a library is linked into it.
-    let which = if module.is_main { Symbols::All } else { Symbols::Exported };
-    let symbols = binary.symbols(which, |symbol| names.iter().any(|name| name.matches(symbol)));
-    let named = |name: Name| symbols.iter().filter(move |symbol| name.matches(symbol.name)).copied();
-    let is_glibc = holds_libc && !binary.symbols(which, |name| name == "__libc_malloc").is_empty();
+        TABLE.iter().flat_map(|row| [Some(row.name), nested_under(row)]).flatten().collect();
+    let rivals = binary.symbols(Symbols::All, |symbol| Rival::recognise(symbol).is_some());
+    let rivals: Vec<(Rival, &str)> =
+        rivals.iter().filter_map(|symbol| Rival::recognise(symbol.name)).collect();
+    // A program exports nothing, and a library need not export the allocator that is linked into it.
+    let which = if module.is_main || !rivals.is_empty() { Symbols::All } else { Symbols::Exported };
+    let symbols = binary.symbols(which, |symbol| {
+        let mut plain = rivals.iter().filter_map(|(_, prefix)| symbol.strip_prefix(prefix)).chain([symbol]);
+        symbol == GLIBC || plain.any(|plain| names.iter().any(|name| name.matches(plain)))
+    });
+    let named = |prefix: &str, name: Name| -> Vec<Symbol> {
+        let is_it =
+            |symbol: &&Symbol| symbol.name.strip_prefix(prefix).is_some_and(|plain| name.matches(plain));
+        symbols.iter().filter(is_it).filter(|symbol| symbol.is_function).copied().collect()
+    };
+    let defines = |name| !named("", Name::Exact(name)).is_empty();
+    let holds_libc = is_c_library(&binary.name) || (module.is_main && !binary.is_dynamic);
+    let replaces_malloc = !rivals.is_empty() && defines("malloc");
+    let is_glibc = holds_libc && !replaces_malloc && defines(GLIBC);
 
     let mut plan = Plan::new();
     let mut planned_addresses = Vec::new();
-    for (index, row) in rows {
-        let found: Vec<Symbol> = match (row.name, markers) {
-            (Name::Chosen, Markers::Function(name)) => functions_called(binary, name),
-            _ => named(row.name).collect(),
+    for (row, mut recipe) in rows() {
+        let of_rivals =
+            rivals.iter().filter(|(rival, _)| row.home == Home::Malloc || row.home == Home::Rival(*rival));
+        let has_plain_name = match row.home {
+            Home::Malloc => holds_libc || replaces_malloc,
+            Home::Replacement => replaces_malloc,
+            home => home == Home::Anywhere,
         };
-        let mut recipe = Recipe { row: index as u16, ..row.recipe };
-        if is_glibc && row.home == Home::CLibrary {
+        let prefixes = has_plain_name.then_some("").into_iter().chain(of_rivals.map(|(_, prefix)| *prefix));
+        let found: Vec<Symbol> = match (row.name, chosen) {
+            (Name::Chosen, Some(name)) => functions_called(binary, name),
+            _ => prefixes.flat_map(|prefix| named(prefix, row.name)).collect(),
+        };
+        if is_glibc && row.home == Home::Malloc {
             recipe.flags |= flag::SIZE_HEADER;
         }
         for symbol in found.iter().filter(|symbol| symbol.is_function) {
@@ -75,12 +83,28 @@ pub fn plan(module: &Module, markers: &Markers) -> Plan {
             let key = (symbol.address, row.memory());
             if !planned_addresses.contains(&key) {
                 planned_addresses.push(key);
-                let outer = nested_under(row).and_then(|name| named(name).next()).map(|it| it.addresses());
+                let outer = nested_under(row).and_then(|name| named("", name).first().map(Symbol::addresses));
                 plan.extend(place(binary, symbol, row, recipe, outer));
             }
         }
     }
     plan
+}
+
+/// `entries` are the addresses of its malloc, calloc, realloc and free. It is all of them or none.
+pub fn for_pymalloc(binary: &Binary, entries: [u64; 4]) -> Option<Plan> {
+    let rows = rows().filter(|(row, _)| row.home == Home::Pymalloc);
+    (rows.zip(entries.into_iter().rev()))
+        .map(|((row, recipe), address)| {
+            let size =
+                binary.function_at(address).filter(|function| function.start == address)?.end - address;
+            place(binary, &Symbol { name: "", address, size, is_function: true }, row, recipe, None)
+        })
+        .collect()
+}
+
+fn rows() -> impl Iterator<Item = (&'static Row, Recipe)> {
+    TABLE.iter().zip(0..).map(|(row, index)| (row, Recipe { row: index, ..row.recipe }))
 }
 
 fn nested_under(row: &Row) -> Option<Name> {
@@ -90,7 +114,7 @@ fn nested_under(row: &Row) -> Option<Name> {
     }
 }
 
-pub fn is_c_library(name: &str) -> bool {
+fn is_c_library(name: &str) -> bool {
     ["libc.so", "libc-2.", "ld-musl-", "libc.musl-"].iter().any(|start| name.starts_with(start))
 }
 
@@ -130,7 +154,10 @@ fn place(
         row,
         name: demangle(symbol.name),
         entry: point(entry_address, 0)?,
-        other_entry: point(other_address, if is_after_push { flag::AFTER_PUSH } else { 0 })?,
+        other_entry: point(
+            other_address,
+            flag::EXITS_BY_RET | if is_after_push { flag::AFTER_PUSH } else { 0 },
+        )?,
         emulated_at: emulated.map(|address| address - symbol.address),
         returns: rets.into_iter().filter_map(|address| point(address, 0)).chain(memsets).collect(),
         nested_under,

@@ -1,14 +1,16 @@
 //! The report: one model, written as JSON or as text. `docs/reference.md` describes its fields.
 
 mod fold;
+mod job;
+mod remedy;
 pub mod text;
 pub mod units;
 
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use crate::series::{Frame, History, Level, MemoryKind, Observation, ObservedProcess, Quality, Tally, Track};
-use crate::verdicts::{self, Judgement, Outcome, Test, Verdict};
+use crate::series::{Basis, Frame, History, Level, MemoryKind, Observation, Quality, Tally, Track};
+use crate::verdicts::{self, Judgement, Outcome, Outlook, Test, Verdict};
 
 const SCHEMA: u32 = 1;
 
@@ -19,7 +21,9 @@ pub struct Report {
     seconds: f64,
     /// The watch was too short for any verdict.
     too_short: bool,
-    processes: Vec<ObservedProcess>,
+    processes: Vec<job::Process>,
+    ledger: Option<job::Sum>,
+    limit: Option<Outlook>,
     findings: Vec<Finding>,
     /// Growth without a verdict.
     other_growth: Vec<OtherGrowth>,
@@ -44,6 +48,8 @@ struct Finding {
     #[serde(skip_serializing_if = "Option::is_none")]
     device: Option<Option<u32>>,
     pids: Vec<u32>,
+    /// The ranks in which it grows much faster than in their peers.
+    odd_pids: Vec<u32>,
     site: Option<String>,
     bytes_per_step: f64,
     count_per_step: f64,
@@ -53,6 +59,8 @@ struct Finding {
     blocks: u64,
     stacks: usize,
     held_by: Option<Vec<String>>,
+    types: Vec<PythonType>,
+    remedy: Option<&'static str>,
     evidence: Evidence,
     block_sizes: Option<Distribution>,
     lifetime_seconds: Option<Distribution>,
@@ -60,7 +68,14 @@ struct Finding {
 }
 
 #[derive(Serialize)]
+struct PythonType {
+    name: String,
+    count_per_step: f64,
+}
+
+#[derive(Serialize)]
 struct Evidence {
+    basis: Basis,
     from_step: u64,
     to_step: u64,
     change_bytes: u64,
@@ -75,6 +90,7 @@ enum Reason {
     Undecided,
     Turnover,
     Negligible,
+    Bounded,
 }
 
 #[derive(Serialize)]
@@ -107,19 +123,25 @@ struct Distribution {
 impl Report {
     /// `top` is how many of the stacks that hold the most to list.
     pub fn new(observation: &Observation, top: Option<usize>) -> Self {
-        let judgements = verdicts::judge(observation);
+        let verdicts::Verdicts { judgements, covers_ledger, outlook } = verdicts::judge(observation);
         let mut report = Self {
             schema: SCHEMA,
             steps: steps(observation),
             seconds: observation.seconds,
             too_short: judgements.is_none(),
-            processes: observation.processes.clone(),
+            processes: job::processes(observation),
+            ledger: job::sum(observation),
+            limit: outlook,
             findings: Vec::new(),
             other_growth: Vec::new(),
             outstanding: top.map(|count| outstanding(observation, count)),
             quality: observation.quality,
             notes: observation.notes.clone(),
         };
+        if !covers_ledger && !report.too_short && report.ledger.is_some() {
+            let note = "the watch was too short to judge Python objects, fragmentation and copied pages.";
+            report.notes.push(note.into());
+        }
         judgements.into_iter().flatten().for_each(|judgement| report.add(&judgement));
         report
     }
@@ -128,11 +150,16 @@ impl Report {
         self.findings.iter().any(|finding| finding.verdict == Verdict::Leak)
     }
 
+    fn needs_action(&self) -> bool {
+        self.findings.iter().any(|finding| finding.verdict.needs_action())
+    }
+
     fn add(&mut self, judgement: &Judgement) {
-        let pids = judgement.processes.iter().map(|process| self.processes[*process].pid).collect();
+        let pids = judgement.processes().map(|process| self.processes[process].observed.pid).collect();
         let (memory, site) = (judgement.memory, fold::site(judgement.frames));
         let frames = judgement.frames.iter().map(|frame| Frame::clone(frame)).collect();
         let evidence = Evidence {
+            basis: judgement.basis,
             from_step: judgement.held.0 as u64,
             to_step: judgement.held.1 as u64,
             change_bytes: judgement.amount as u64,
@@ -144,12 +171,18 @@ impl Report {
             Outcome::Undecided => Reason::Undecided,
             Outcome::Turnover => Reason::Turnover,
             Outcome::Negligible => Reason::Negligible,
+            Outcome::Bounded => Reason::Bounded,
             Outcome::Verdict(verdict) => {
                 return self.findings.push(Finding {
                     verdict,
                     memory,
                     device: (memory == MemoryKind::Gpu).then_some(None),
                     pids,
+                    odd_pids: if verdict.needs_action() {
+                        job::odd_ranks(judgement, &self.processes)
+                    } else {
+                        Vec::new()
+                    },
                     site,
                     bytes_per_step: judgement.bytes_rate,
                     count_per_step: judgement.blocks_rate,
@@ -157,8 +190,12 @@ impl Report {
                     period_steps: judgement.period.map(|period| period.round() as u64),
                     bytes: judgement.last.bytes,
                     blocks: judgement.last.blocks,
-                    stacks: judgement.stacks,
+                    stacks: judgement.stacks.len(),
                     held_by: None,
+                    types: (judgement.types.iter().cloned())
+                        .map(|(name, count_per_step)| PythonType { name, count_per_step })
+                        .collect(),
+                    remedy: remedy::remedy(judgement),
                     evidence,
                     block_sizes: tallied(judgement, |history| &history.sizes, 1.0),
                     lifetime_seconds: tallied(judgement, |history| &history.lifetimes_ms, 1e3),
@@ -189,7 +226,7 @@ impl Steps {
 fn outstanding(observation: &Observation, count: usize) -> Vec<Outstanding> {
     let total = |tracks: &[Track]| tracks.iter().fold(Level::default(), |sum, it| sum + it.outstanding);
     let mut stacks: Vec<_> = observation.stacks.iter().map(|stack| (total(&stack.tracks), stack)).collect();
-    stacks.retain(|(level, _)| level.blocks > 0);
+    stacks.retain(|(level, stack)| level.blocks > 0 && stack.basis == Basis::Blocks);
     stacks.sort_by_key(|(level, _)| std::cmp::Reverse(level.bytes));
     (stacks.into_iter().take(count))
         .map(|(Level { bytes, blocks }, stack)| {

@@ -14,6 +14,8 @@ pub struct History {
     pub series: Series,
     /// When the latest runs of new highs began. Unlike the series, they keep single steps apart.
     pub rises: VecDeque<Moment>,
+    /// When the sizes asked for last reached a new high.
+    pub last_rise: Moment,
     pub peak_bytes: u64,
     /// Of the blocks that outlived a sample.
     pub sizes: Tally,
@@ -30,7 +32,7 @@ impl History {
             self.peak_bytes = self.peak_bytes.max(level.bytes);
         }
         if asked > self.highest_asked {
-            self.highest_asked = asked;
+            (self.highest_asked, self.last_rise) = (asked, sample.moment);
             if self.sample_after_rise.replace(sample.number + 1) != Some(sample.number) {
                 if self.rises.len() == MOST_RISES {
                     self.rises.pop_front();

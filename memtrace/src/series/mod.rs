@@ -3,6 +3,8 @@
 mod floors;
 mod frame;
 mod history;
+mod ledger;
+mod roles;
 mod timeline;
 
 use std::rc::Rc;
@@ -12,6 +14,10 @@ use serde::Serialize;
 pub use self::floors::{Level, Series};
 pub use self::frame::{Frame, Language, Origin};
 pub use self::history::{History, Tally};
+pub use self::ledger::{
+    Account, Counters, Gauge, Ledger, Limit, LimitSource, PYTHON_CLASSES, ProcessLedger, TypeGrowth,
+};
+pub use self::roles::{Role, Traits, assign_roles};
 pub use self::timeline::{Moment, Sample, Timeline};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
@@ -23,6 +29,24 @@ pub enum MemoryKind {
     Shared,
     File,
     Gpu,
+    Threads,
+    Descriptors,
+}
+
+/// How a stack came to be blamed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Basis {
+    /// It allocated blocks that are still there.
+    Blocks,
+    /// Its writes copied pages.
+    CopyFaults,
+    /// Its writes brought new pages into a mapping that grows.
+    FreshFaults,
+    /// It was the first to write to new pools of Python objects.
+    PoolFaults,
+    /// There is no stack: only the ledger shows the growth.
+    Ledger,
 }
 
 pub struct Observation {
@@ -34,8 +58,15 @@ pub struct Observation {
     pub seconds: f64,
     pub processes: Vec<ObservedProcess>,
     pub stacks: Vec<ObservedStack>,
+    pub ledger: Ledger,
     pub quality: Quality,
     pub notes: Vec<String>,
+}
+
+impl Observation {
+    pub fn has_ended(&self) -> bool {
+        self.processes.iter().all(|process| process.until.is_some())
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -44,6 +75,9 @@ pub struct ObservedProcess {
     pub parent: u32,
     pub command: String,
     pub rank: Option<u32>,
+    pub role: Role,
+    #[serde(skip)]
+    pub traits: Traits,
     /// When its watch began and ended, in seconds.
     #[serde(skip)]
     pub since: f64,
@@ -56,6 +90,7 @@ pub struct ObservedProcess {
 
 pub struct ObservedStack {
     pub memory: MemoryKind,
+    pub basis: Basis,
     /// Innermost first.
     pub frames: Vec<Rc<Frame>>,
     pub tracks: Vec<Track>,
@@ -91,6 +126,9 @@ pub struct Quality {
 pub struct SizeClass(pub u32);
 
 impl SizeClass {
+    /// For allocators whose blocks do not tell their size. Its series counts blocks.
+    pub const UNKNOWN: Self = Self(0);
+
     pub fn of_chunk(bytes: u64) -> Self {
         let octave = bytes.max(32).ilog2();
         Self(octave * 4 + (bytes.max(32) >> (octave - 2) & 3) as u32)

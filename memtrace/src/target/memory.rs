@@ -8,10 +8,10 @@ use std::os::unix::fs::FileExt;
 use bytemuck::Pod;
 use memtrace_ebpf::PAGE;
 
-use super::Target;
+use super::Pid;
 
 /// Bounds the time for which one read holds the target's mmap lock.
-const PAGES_A_READ: u64 = 512;
+pub const PAGES_A_READ: u64 = 512;
 /// Larger ranges, such as a runtime's reserved address space, are sampled.
 const MOST_READS_A_RANGE: u64 = 2048;
 const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
@@ -24,8 +24,9 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn open(target: &Target) -> io::Result<Self> {
-        Ok(Self { bytes: File::open(target.path("mem"))?, pagemap: File::open(target.path("pagemap"))? })
+    pub fn open(pid: Pid) -> io::Result<Self> {
+        let open = |name| File::open(format!("/proc/{pid}/{name}"));
+        Ok(Self { bytes: open("mem")?, pagemap: open("pagemap")? })
     }
 
     pub fn read<T: Pod>(&self, address: u64) -> Option<T> {
@@ -37,9 +38,19 @@ impl Memory {
     /// Up to `count` values: fewer where the mapping ends.
     pub fn read_many<T: Pod>(&self, address: u64, count: usize) -> Vec<T> {
         let mut values = vec![T::zeroed(); count];
-        let bytes = self.bytes.read_at(bytemuck::cast_slice_mut(&mut values), address).unwrap_or(0);
-        values.truncate(bytes / size_of::<T>());
+        let count = self.read_into(address, &mut values);
+        values.truncate(count);
         values
+    }
+
+    /// Returns how many values it got.
+    pub fn read_into<T: Pod>(&self, address: u64, values: &mut [T]) -> usize {
+        self.bytes.read_at(bytemuck::cast_slice_mut(values), address).unwrap_or(0) / size_of::<T>()
+    }
+
+    /// The `pagemap` entries of the pages from `address` on. `None` once the process has gone.
+    pub fn page_entries(&self, address: u64, entries: &mut [u64]) -> Option<()> {
+        self.pagemap.read_exact_at(bytemuck::cast_slice_mut(entries), address / PAGE * 8).ok()
     }
 
     /// How many bytes of `range` take up memory or swap. `None` once the process has gone.
@@ -50,7 +61,7 @@ impl Memory {
         let mut pages = 0;
         for page in (first..end).step_by((stride * PAGES_A_READ) as usize) {
             let entries = &mut entries[..(end - page).min(PAGES_A_READ) as usize];
-            self.pagemap.read_exact_at(bytemuck::cast_slice_mut(entries), page * 8).ok()?;
+            self.page_entries(page * PAGE, entries)?;
             pages += entries.iter().filter(|entry| *entry & PRESENT_OR_SWAPPED != 0).count() as u64;
         }
         Some((pages * stride * PAGE).min(range.end - range.start))

@@ -18,6 +18,7 @@ pub type Pid = u32;
 
 /// Where launchers put a process's rank, the most specific first.
 const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK"];
+const FORKED_WITHOUT_EXEC: u32 = 0x40;
 const KERNEL_THREAD: u32 = 0x0020_0000;
 
 #[derive(Debug, thiserror::Error)]
@@ -104,6 +105,14 @@ impl Target {
     pub fn rank(&self) -> Option<u32> {
         let environment = self.proc.environ().ok()?;
         RANK_VARIABLES.iter().find_map(|name| environment.get(OsStr::new(name))?.to_str()?.parse().ok())
+    }
+
+    pub fn is_fork(&self) -> bool {
+        self.proc.stat().is_ok_and(|stat| stat.flags & FORKED_WITHOUT_EXEC != 0)
+    }
+
+    pub fn is_loader_worker(&self) -> bool {
+        self.proc.stat().is_ok_and(|stat| stat.comm == "pt_data_worker")
     }
 
     pub fn cpu_seconds(&self) -> Option<f64> {

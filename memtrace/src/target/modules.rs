@@ -10,7 +10,7 @@ use procfs::FromBufRead;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
 use rustc_hash::FxHashMap;
 
-use super::Target;
+use super::{Pid, Target};
 use crate::elf::Binary;
 
 /// An index into [`Binaries`].
@@ -49,7 +49,7 @@ impl Binaries {
     pub fn modules_of(&mut self, target: &Target) -> Vec<Module> {
         let program = std::fs::read_link(target.path("exe")).ok();
         let mut modules = Vec::new();
-        for map in mappings(target).into_iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE)) {
+        for map in mappings(target.pid).into_iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE)) {
             let MMapPath::Path(path) = &map.pathname else { continue };
             let Some(id) = self.identify(target, &map, &path.to_string_lossy()) else { continue };
             let (binary, addresses) = (self.get(id).clone(), map.address.0..map.address.1);
@@ -78,9 +78,9 @@ impl Binaries {
     }
 }
 
-pub fn mappings(target: &Target) -> Vec<MemoryMap> {
+pub fn mappings(pid: Pid) -> Vec<MemoryMap> {
     // procfs gives up on the whole file over one path that is not UTF-8.
-    let text = std::fs::read(target.path("maps")).unwrap_or_default();
+    let text = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
     let maps = MemoryMaps::from_buf_read(Cursor::new(String::from_utf8_lossy(&text).as_bytes()));
     maps.map(|maps| maps.0).unwrap_or_default()
 }

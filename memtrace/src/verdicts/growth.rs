@@ -207,3 +207,16 @@ pub fn window_rises(curve: Stretch, count: usize) -> Vec<f64> {
 fn lost_events_near(curve: Stretch, index: usize) -> bool {
     curve.points[index.saturating_sub(2)..=index].iter().any(|point| point.lost_events)
 }
+
+/// Growth through the later half, even if it is slowing.
+pub fn still_rising(curve: Stretch, alpha: f64) -> Option<Growth> {
+    let late = curve.from(curve.len() / 2);
+    let p_value = p_mean_is_positive(&window_rises(late, 16), FLOOR_INFLATION, 0.0);
+    let start = curve.len() / 2;
+    (p_value < alpha && !ends_flat(late)).then_some(Growth {
+        start,
+        marks: Vec::new(),
+        test: Test::Trend,
+        p_value,
+    })
+}

@@ -81,3 +81,29 @@ pub fn plateau(curve: Stretch) -> Option<Plateau> {
     (rises.len() >= FEWEST_RISES && has_held && is_level && gain > 2.0 * noise)
         .then_some(Plateau { start, gain })
 }
+
+/// The distance between events that come regularly.
+pub fn period(events: &[f64]) -> Option<f64> {
+    let gaps: Vec<f64> = events.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    let usual = median(gaps.clone()).round();
+    let agreeing = gaps.iter().filter(|gap| (**gap - usual).abs() <= usual / 10.0).count();
+    // A rank that runs ahead of the clock by a varying amount has uneven gaps, but keeps its phase.
+    let mean = (gaps.iter().sum::<f64>() / gaps.len() as f64).round();
+    let phases = || events.iter().zip(0..).map(|(event, index)| event - mean * f64::from(index));
+    let keeps_phase = gaps.len() >= 8
+        && phases().fold(f64::MIN, f64::max) - phases().fold(f64::MAX, f64::min) < mean * 0.75;
+    let period = if keeps_phase { mean } else { usual };
+    (period > 1.0 && (keeps_phase || (agreeing >= 3 && agreeing * 4 >= gaps.len() * 3))).then_some(period)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_period_survives_jitter_but_is_not_found_in_chance() {
+        assert_eq!(period(&[19.0, 34.0, 58.0, 73.0, 99.0, 112.0, 139.0, 155.0, 177.0, 198.0]), Some(20.0));
+        assert_eq!(period(&[5.0, 105.0, 205.0, 305.0]), Some(100.0));
+        assert_eq!(period(&[3.0, 9.0, 50.0, 54.0, 61.0, 110.0, 160.0, 166.0, 171.0, 198.0]), None);
+    }
+}

@@ -2,16 +2,16 @@
 
 use super::axis::{Axis, Curve, Point, Stretch};
 use super::growth::{self, FEWEST_POINTS, Growth};
-use super::statistics::{median, p_mean_is_positive};
-use super::turnover::OldFrees;
+use super::statistics::p_mean_is_positive;
 use super::{Judgement, LEAST_NOTABLE_BYTES, Outcome, Verdict, shapes};
-use crate::series::{Level, MemoryKind, Observation, ObservedStack, Track};
+use crate::series::{Level, Observation, ObservedStack, Series, Track};
 
 /// A process may spend this long on freeing everything before it ends.
 const SHUTDOWN_SECONDS: f64 = 10.0;
 const REPORTED_FLOORS: usize = 32;
-/// Turnover that covers less of a growth than this is ignored, and so is growth beyond it.
-const TURNOVER_MARGIN: f64 = 0.1;
+/// A site is blamed if it has this many of the late page faults, and this share of them.
+const FEWEST_FAULTS: f64 = 3.0;
+const LEAST_SHARE_OF_FAULTS: f64 = 0.2;
 
 pub struct Judge<'a, 'b> {
     pub observation: &'a Observation,
@@ -44,8 +44,10 @@ impl<'a> Judge<'a, '_> {
             Some(growth) => Some((stacks.to_vec(), growth)),
             None => self.leaking_part(stacks, whole),
         };
-        leak.map(|(stacks, growth)| self.leak(&stacks, points, &growth))
-            .or_else(|| self.no_leak(stacks, whole))
+        leak.map_or_else(
+            || self.no_leak(stacks, whole),
+            |(stacks, growth)| self.leak(&stacks, points, &growth),
+        )
     }
 
     /// The points at which the site's processes ran. `None` if they were short-lived helpers.
@@ -91,22 +93,44 @@ impl<'a> Judge<'a, '_> {
         (!is_offset).then_some((leaking, growth))
     }
 
-    fn leak(&self, stacks: &[&'a ObservedStack], points: &[Point], growth: &Growth) -> Judgement<'a> {
+    /// `None` for mappings that only fill up: the line that made them is not the one that writes them.
+    fn leak(&self, stacks: &[&'a ObservedStack], points: &[Point], growth: &Growth) -> Option<Judgement<'a>> {
         let rate = |y: &[f64]| growth.rate(over(points, y));
         let mut judgement =
             self.describe(Outcome::Verdict(Verdict::Leak), stacks, points, growth.start, rate);
         let curve = self.curve(&tracks(stacks));
-        let recent = over(points, &curve.bytes).from(growth.recent_start(over(points, &curve.bytes)));
-        let seconds = recent.points[recent.len() - 1].seconds - recent.points[0].seconds;
-        // The job runs faster once the probes are gone.
-        let units_an_hour =
-            recent.span() / seconds.max(1e-9) * 3600.0 * (1.0 + self.observation.quality.estimated_overhead);
-        judgement.bytes_rate = rate(&curve.bytes);
+        judgement.set_growth(growth, over(points, &curve.bytes), self.observation);
         judgement.blocks_rate = rate(&curve.blocks);
-        judgement.bytes_an_hour = judgement.bytes_rate * units_an_hour;
-        judgement.amount = judgement.bytes_rate * (judgement.held.1 - judgement.held.0);
-        judgement.test = Some((growth.test, growth.p_value));
-        judgement
+        let middle = points[points.len() / 2].x;
+        let asks_for_more =
+            judgement.tracks.iter().any(|track| self.axis.x(track.history.last_rise) >= middle);
+        asks_for_more.then_some(judgement)
+    }
+
+    /// Divides growth that the ledger has shown among the sites whose page faults go with it.
+    pub fn share_among(&self, whole: Judgement<'a>, hints: &[&Vec<&'a ObservedStack>]) -> Vec<Judgement<'a>> {
+        let points = &self.axis.points[..];
+        // Workers that are replaced take their counts with them, so only rises are added up.
+        let gain =
+            |y: &[f64]| y[y.len() / 2..].windows(2).map(|pair| (pair[1] - pair[0]).max(0.0)).sum::<f64>();
+        let mut sites: Vec<_> =
+            hints.iter().map(|site| (site, gain(&self.curve(&tracks(site)).blocks))).collect();
+        let all: f64 = sites.iter().map(|(_, faults)| faults).sum();
+        sites.retain(|(_, faults)| *faults >= FEWEST_FAULTS.max(all * LEAST_SHARE_OF_FAULTS));
+        if sites.is_empty() {
+            return vec![whole];
+        }
+        let blamed: f64 = sites.iter().map(|(_, faults)| faults).sum();
+        let is_unexplained = whole.outcome == Outcome::Verdict(Verdict::Unexplained);
+        let outcome = if is_unexplained { Outcome::Verdict(Verdict::Leak) } else { whole.outcome };
+        let part = |(site, faults): &(&&Vec<&'a ObservedStack>, f64)| {
+            let Judgement { basis, frames, stacks, shares, .. } =
+                self.describe(outcome, site, points, 0, gain);
+            let mut part = Judgement { outcome, basis, frames, stacks, shares, ..whole.clone() };
+            part.scale(faults / blamed);
+            part
+        };
+        sites.iter().map(part).collect()
     }
 
     fn no_leak(&self, stacks: &[&'a ObservedStack], whole: Stretch) -> Option<Judgement<'a>> {
@@ -124,8 +148,10 @@ impl<'a> Judge<'a, '_> {
             (Outcome::Undecided, middle, if rises.count() > 1 { late_gain } else { 0.0 }, None)
         };
         let range = |y: &[f64]| over(whole.points, y).highest() - y[0];
+        let bytes_rate = if outcome == Outcome::Undecided { amount / whole.from(middle).span() } else { 0.0 };
         (amount >= LEAST_NOTABLE_BYTES).then(|| Judgement {
             amount,
+            bytes_rate,
             period,
             ..self.describe(outcome, stacks, whole.points, start, range)
         })
@@ -149,46 +175,34 @@ impl<'a> Judge<'a, '_> {
         growing.sort_by_key(|track| track.process);
         let by_process = growing.chunk_by(|a, b| a.process == b.process);
         let shares: Vec<(usize, f64)> = by_process.map(|tracks| (tracks[0].process, weigh(tracks))).collect();
-        let largest_share = shares.iter().map(|(_, share)| *share).fold(f64::NEG_INFINITY, f64::max);
+        let all_shares = shares.iter().map(|(_, share)| share).sum::<f64>().max(f64::MIN_POSITIVE);
         let curve = self.curve(&tracks(stacks));
+        let largest = growing.iter().map(|track| track.history.peak_bytes).max().unwrap_or(0);
+        let period =
+            growing.iter().filter(|it| it.history.peak_bytes >= largest / 2).find_map(|it| self.period(it));
         let last = points.len() - 1;
         let floors = over(points, &curve.bytes).window_floors(REPORTED_FLOORS);
         Judgement {
-            outcome,
-            memory: fastest.memory,
             frames: &fastest.frames,
-            stacks: weighed.len(),
-            processes: (shares.iter().filter(|(_, share)| *share >= largest_share.min(largest_share / 20.0)))
-                .map(|(process, _)| *process)
-                .collect(),
+            stacks: weighed.iter().map(|(stack, _)| *stack).collect(),
+            shares: shares.iter().map(|(process, share)| (*process, share / all_shares)).collect(),
             tracks: growing,
-            bytes_rate: 0.0,
-            blocks_rate: 0.0,
-            bytes_an_hour: 0.0,
-            period: fastest
-                .tracks
-                .iter()
-                .max_by_key(|it| it.history.peak_bytes)
-                .and_then(|it| self.period(it)),
-            amount: 0.0,
+            period,
             last: Level { bytes: curve.bytes[last] as u64, blocks: curve.blocks[last] as u64 },
             held: (points[start].x, points[last].x),
-            test: None,
             floors: floors.into_iter().map(|(_, floor)| floor).collect(),
+            ..Judgement::new(outcome, fastest.memory, fastest.basis)
         }
     }
 
-    /// The distance between rises, if three in four agree on it.
     fn period(&self, track: &Track) -> Option<f64> {
-        let rises: Vec<f64> = track.history.rises.iter().map(|moment| self.axis.x(*moment)).collect();
-        let gaps: Vec<f64> = rises.windows(2).map(|pair| pair[1] - pair[0]).collect();
-        let period = median(gaps.clone()).round();
-        let agreeing = gaps.iter().filter(|gap| (**gap - period).abs() <= period / 10.0).count();
-        (period > 1.0 && agreeing >= 3 && agreeing * 4 >= gaps.len() * 3).then_some(period)
+        shapes::period(&track.history.rises.iter().map(|moment| self.axis.x(*moment)).collect::<Vec<_>>())
     }
 
     /// The mean rate of a curve over the later half of a process's watch.
-    pub fn late_rate(&self, process: usize, curve: Stretch) -> f64 {
+    pub fn late_rate(&self, process: usize, series: &Series) -> f64 {
+        let bytes = self.axis.curve([series]).bytes;
+        let curve = over(&self.axis.points, &bytes);
         let process = &self.observation.processes[process];
         let until = process
             .until
@@ -196,27 +210,5 @@ impl<'a> Judge<'a, '_> {
         let end = curve.points.partition_point(|point| point.seconds < until);
         let late = curve.part(end / 2..end);
         if late.len() < 2 { 0.0 } else { (late.y[late.len() - 1] - late.y[0]) / late.span() }
-    }
-
-    pub fn discount_turnover(&self, judgement: &mut Judgement, old_frees: &mut OldFrees) {
-        if judgement.memory != MemoryKind::Heap
-            || !(judgement.is_leak() || judgement.outcome == Outcome::Undecided)
-        {
-            return;
-        }
-        let rate = |track: &Track| {
-            self.late_rate(track.process, over(&self.axis.points, &self.curve(&[track]).bytes))
-        };
-        let rates: Vec<(&Track, f64)> = judgement.tracks.iter().map(|track| (*track, rate(track))).collect();
-        let growth: f64 = rates.iter().map(|(_, rate)| rate).sum();
-        let covered = if growth > 0.0 { old_frees.claim(&rates) / growth } else { 0.0 };
-        if covered >= 1.0 - TURNOVER_MARGIN {
-            judgement.outcome = Outcome::Turnover;
-        } else if covered > TURNOVER_MARGIN {
-            let Judgement { bytes_rate, blocks_rate, bytes_an_hour, amount, .. } = judgement;
-            [bytes_rate, blocks_rate, bytes_an_hour, amount]
-                .into_iter()
-                .for_each(|value| *value *= 1.0 - covered);
-        }
     }
 }

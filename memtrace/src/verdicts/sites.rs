@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use crate::series::{Frame, Language, MemoryKind, ObservedStack, Origin};
+use crate::series::{Basis, Frame, Language, MemoryKind, ObservedStack, Origin};
 
 /// The frame that a user would want to see first.
 pub fn leading_frame(frames: &[impl Borrow<Frame>]) -> Option<usize> {
@@ -38,7 +38,7 @@ fn line(frame: &Frame) -> Line<'_> {
     }
 }
 
-fn site_key(frames: &[Rc<Frame>]) -> Vec<Line<'_>> {
+pub fn key(frames: &[Rc<Frame>]) -> Vec<Line<'_>> {
     let Some(leading) = leading_frame(frames) else {
         return frames.iter().map(|frame| line(frame)).collect();
     };
@@ -48,12 +48,22 @@ fn site_key(frames: &[Rc<Frame>]) -> Vec<Line<'_>> {
     own.take(depth).map(|frame| line(frame)).collect()
 }
 
+/// Whether the stack fills a framework's own buffer that is known to have a bound, but takes long to reach it.
+pub fn is_bounded(frames: &[Rc<Frame>]) -> bool {
+    // PyTorch's record of its last 2,000 collectives (`TORCH_FR_BUFFER_SIZE`).
+    const BOUNDED: [&str; 1] = ["c10d::FlightRecorder"];
+    let mut functions = frames.iter().filter_map(|frame| frame.function.as_ref());
+    functions.any(|function| BOUNDED.iter().any(|start| function.starts_with(start)))
+}
+
 /// Each site's stacks, in the order in which the sites first appear.
 pub fn group(stacks: &[ObservedStack]) -> Vec<Vec<&ObservedStack>> {
-    let mut numbers: FxHashMap<(MemoryKind, Vec<Line>), usize> = FxHashMap::default();
+    let mut numbers: FxHashMap<(MemoryKind, Basis, bool, Vec<Line>), usize> = FxHashMap::default();
     let mut sites: Vec<Vec<&ObservedStack>> = Vec::new();
     for stack in stacks {
-        let number = *numbers.entry((stack.memory, site_key(&stack.frames))).or_insert(sites.len());
+        let number = *numbers
+            .entry((stack.memory, stack.basis, is_bounded(&stack.frames), key(&stack.frames)))
+            .or_insert(sites.len());
         if number == sites.len() {
             sites.push(Vec::new());
         }

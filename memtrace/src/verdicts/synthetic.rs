@@ -8,7 +8,8 @@ use rand_distr::StandardNormal;
 
 use super::*;
 use crate::series::{
-    History, Moment, ObservedProcess, ObservedStack, Quality, Sample, Series, SizeClass, Timeline,
+    Account, Frame, Gauge, History, Ledger, Level, Limit, LimitSource, Moment, ObservedProcess,
+    ObservedStack, Quality, Sample, Series, SizeClass, Timeline, Track,
 };
 
 const STEP_SECONDS: f64 = 0.05;
@@ -35,6 +36,7 @@ impl Watch {
                 ..Default::default()
             }],
             stacks: Vec::new(),
+            ledger: Ledger::default(),
             quality: Quality::default(),
             notes: Vec::new(),
         };
@@ -61,10 +63,29 @@ impl Watch {
         let history = self.history(block_bytes, bytes_at);
         self.observation.stacks.push(ObservedStack {
             memory: MemoryKind::Heap,
+            basis: Basis::Blocks,
             frames: vec![Rc::new(Frame::python("main", "/job/train.py", Some(line)))],
             tracks: vec![Track { process: 0, outstanding: history.series.last(), history }],
         });
         self.observation.stacks.last_mut().unwrap()
+    }
+
+    /// Fills the ledger with a round at every tenth step.
+    pub fn keep_ledger(&mut self, mut rows_at: impl FnMut(f64) -> Vec<(Gauge, f64)>) {
+        for sample in self.samples.iter().step_by(10) {
+            let mut account = Account::default();
+            for (gauge, value) in rows_at(sample.moment.step as f64) {
+                account[gauge] = value;
+                account[Gauge::Unreclaimable] +=
+                    if Gauge::ROWS.contains(&gauge) && gauge != Gauge::File { value } else { 0.0 };
+            }
+            let used_bytes = 1_000_000_000 + account[Gauge::Unreclaimable] as u64;
+            let (source, bytes) = (LimitSource::CgroupV2, 8_000_000_000);
+            let limit =
+                Limit { source, bytes, used_bytes, used_with_cache: used_bytes, stalled_seconds: None };
+            self.observation.ledger.add(sample.moment, account, Some(limit));
+        }
+        self.observation.ledger.job_counters = Some(Default::default());
     }
 
     fn free_old_blocks(&mut self, block_bytes: u64, bytes_at: impl FnMut(f64) -> f64) {
@@ -73,7 +94,12 @@ impl Watch {
     }
 
     fn outcomes(&self) -> Vec<(u32, Outcome)> {
-        judge(&self.observation).unwrap().iter().map(|it| (it.frames[0].line.unwrap(), it.outcome)).collect()
+        judge(&self.observation)
+            .judgements
+            .unwrap()
+            .iter()
+            .map(|it| (it.frames[0].line.unwrap(), it.outcome))
+            .collect()
     }
 }
 
@@ -191,7 +217,7 @@ fn each_shape_gets_its_verdict_rate_and_period() {
     watch.add(3, 65536, |step| 65536.0 * step.min(100.0));
     watch.add(4, 15000, |step| 15000.0 * (step % 200.0));
     watch.add(5, 4096, |_| 1e9);
-    let judgements = judge(&watch.observation).unwrap();
+    let judgements = judge(&watch.observation).judgements.unwrap();
     let [periodic, steady, plateau, sawtooth] = &judgements[..] else { panic!("{:?}", watch.outcomes()) };
     assert!(periodic.is_leak() && steady.is_leak());
     assert_eq!((periodic.period, periodic.bytes_rate.round()), (Some(20.0), 52429.0));
@@ -218,7 +244,7 @@ fn a_small_leak_is_found_beside_a_large_sawtooth_of_the_same_line() {
     let mut watch = Watch::new(1000);
     watch.add(1, 1 << 20, |step| 1e6 * (step % 370.0));
     watch.add(1, 200, |step| 200.0 * step);
-    let judgements = judge(&watch.observation).unwrap();
+    let judgements = judge(&watch.observation).judgements.unwrap();
     assert!(judgements[0].is_leak() && judgements[0].bytes_rate == 200.0 && judgements.len() == 1);
 }
 
@@ -262,5 +288,75 @@ fn a_trickle_does_not_matter_and_a_glance_decides_nothing() {
     assert_eq!(watch.outcomes(), [(1, Outcome::Negligible)]);
     let mut glance = Watch::new(20);
     glance.add(1, 8, |step| 1e6 * step);
-    assert!(judge(&glance.observation).is_none());
+    assert!(judge(&glance.observation).judgements.is_none());
+}
+
+fn ledger_verdicts(rows_at: impl FnMut(f64) -> Vec<(Gauge, f64)>) -> Vec<(Outcome, MemoryKind)> {
+    let mut watch = Watch::new(1000);
+    watch.keep_ledger(rows_at);
+    judge(&watch.observation).judgements.unwrap().iter().map(|it| (it.outcome, it.memory)).collect()
+}
+
+#[test]
+fn each_row_that_grows_alone_gets_its_verdict() {
+    for (gauge, verdict, memory) in [
+        (Gauge::FreeHeap, Verdict::Fragmentation, MemoryKind::Heap),
+        (Gauge::Copied, Verdict::CopyOnWrite, MemoryKind::Mapping),
+        (Gauge::File, Verdict::FileCache, MemoryKind::File),
+        (Gauge::PythonObjects, Verdict::Leak, MemoryKind::Python),
+        (Gauge::Mappings, Verdict::Unexplained, MemoryKind::Mapping),
+        (Gauge::Shared, Verdict::Unexplained, MemoryKind::Shared),
+        (Gauge::Descriptors, Verdict::Leak, MemoryKind::Descriptors),
+    ] {
+        assert_eq!(
+            ledger_verdicts(|step| vec![(gauge, 9000.0 * step)]),
+            [(Outcome::Verdict(verdict), memory)]
+        );
+    }
+}
+
+#[test]
+fn free_heap_that_grows_beside_a_leak_is_part_of_it() {
+    let mut watch = Watch::new(1000);
+    watch.add(1, 9000, |step| 9000.0 * step);
+    watch.keep_ledger(|step| vec![(Gauge::LiveHeap, 9016.0 * step), (Gauge::FreeHeap, 12000.0 * step)]);
+    assert_eq!(watch.outcomes(), [(1, Outcome::Verdict(Verdict::Leak))]);
+}
+
+#[test]
+fn noisy_and_torn_rounds_make_no_finding() {
+    for seed in 0..500 {
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        let mut free = 5e7;
+        let verdicts = ledger_verdicts(|_| {
+            free = (free + 1e6 * normal(&mut rng)).clamp(0.0, 1e8);
+            let torn = if rng.random_bool(0.3) { rng.random_range(0.0..1e8) } else { 0.0 };
+            vec![
+                (Gauge::FreeHeap, free),
+                (Gauge::LiveHeap, 1e8 - torn),
+                (Gauge::Mappings, torn * rng.random::<f64>()),
+            ]
+        });
+        assert_eq!(verdicts, [], "seed {seed}");
+    }
+}
+
+#[test]
+fn the_forecast_brackets_the_time_at_which_the_limit_is_reached() {
+    let mut watch = Watch::new(1000);
+    watch.add(1, 1 << 20, |step| 1e6 * step);
+    watch.keep_ledger(|step| vec![(Gauge::LiveHeap, 1e6 * step)]);
+    let left = judge(&watch.observation).outlook.unwrap().seconds_left.unwrap();
+    // Six of eight gigabytes are left, and twenty megabytes go each second.
+    assert!((left.expected - 300.0).abs() < 1.0 && left.earliest < 300.0 && 300.0 < left.latest, "{left:?}");
+}
+
+#[test]
+fn a_flat_job_that_keeps_faulting_at_its_limit_is_crawling() {
+    for (used, faults_a_step, is_crawling) in [(6.9e9, 100.0, true), (6.9e9, 0.0, false), (1e9, 100.0, false)]
+    {
+        let mut watch = Watch::new(1000);
+        watch.keep_ledger(|step| vec![(Gauge::LiveHeap, used), (Gauge::MajorFaults, faults_a_step * step)]);
+        assert_eq!(judge(&watch.observation).outlook.unwrap().crawling, is_crawling);
+    }
 }

@@ -4,30 +4,72 @@
 
 use std::collections::BTreeMap;
 
-use super::axis::{Axis, Stretch};
-use crate::series::{ObservedProcess, SizeClass, Track};
+use super::gauges::Gauges;
+use super::site::Judge;
+use super::{Judgement, Outcome};
+use crate::series::{Gauge, MemoryKind, SizeClass, Track};
 
+/// Turnover that covers less of a growth than this is ignored, and so is growth beyond it.
+const MARGIN: f64 = 0.1;
 /// Sizes that vary do not match class by class.
 const SLACK: f64 = 1.25;
 
+/// The judgements must be in order of their rates, the fastest first.
+pub fn discount(judgements: &mut [Judgement], judge: &Judge, gauges: &Gauges) {
+    let mut old_frees = OldFrees::new(judge);
+    let mut unclaimed_growth = gauges.rate(&[Gauge::Unreclaimable]);
+    for judgement in judgements.iter_mut().filter(|it| it.memory == MemoryKind::Heap && it.is_growing()) {
+        let rate = |track: &Track| judge.late_rate(track.process, &track.history.series);
+        let rates: Vec<(&Track, f64)> = judgement.tracks.iter().map(|track| (*track, rate(track))).collect();
+        let growth: f64 = rates.iter().map(|(_, rate)| rate).sum();
+        let mut covered = if growth > 0.0 { old_frees.claim(&rates) / growth } else { 0.0 };
+        // Where sizes are unknown, the counts must match and the job must not be growing by this much.
+        if gauges.are_enough()
+            && judgement.bytes_rate > 2.0 * unclaimed_growth
+            && old_frees.claim_by_count(judgement)
+        {
+            covered = 1.0;
+        }
+        if covered >= 1.0 - MARGIN {
+            judgement.outcome = Outcome::Turnover;
+            continue;
+        }
+        if covered > MARGIN {
+            judgement.scale(1.0 - covered);
+        }
+        unclaimed_growth -= judgement.bytes_rate;
+    }
+}
+
 /// For each process and size class, the rate at which old blocks were freed and that no site has claimed.
-pub struct OldFrees(BTreeMap<(usize, SizeClass), f64>);
+struct OldFrees(BTreeMap<(usize, SizeClass), f64>);
 
 impl OldFrees {
-    /// `rate` reads the rate off a curve.
-    pub fn new(axis: &Axis, processes: &[ObservedProcess], rate: impl Fn(usize, Stretch) -> f64) -> Self {
+    fn new(judge: &Judge) -> Self {
         let mut rates = BTreeMap::new();
-        for (index, process) in processes.iter().enumerate() {
-            for (class, series) in &process.old_frees {
-                let curve = axis.curve([series]);
-                rates.insert((index, *class), rate(index, Stretch { points: &axis.points, y: &curve.bytes }));
-            }
+        for (index, process) in judge.observation.processes.iter().enumerate() {
+            rates.extend(
+                process
+                    .old_frees
+                    .iter()
+                    .map(|(class, series)| ((index, *class), judge.late_rate(index, series))),
+            );
         }
         Self(rates)
     }
 
+    fn claim_by_count(&mut self, judgement: &Judgement) -> bool {
+        let keys: Vec<_> = judgement.processes().map(|process| (process, SizeClass::UNKNOWN)).collect();
+        let left: f64 = keys.iter().filter_map(|key| self.0.get(key)).sum();
+        let is_covered = judgement.blocks_rate > 0.0 && left >= (1.0 - MARGIN) * judgement.blocks_rate;
+        for key in keys.into_iter().filter(|_| is_covered) {
+            self.0.entry(key).and_modify(|rate| *rate *= (1.0 - judgement.blocks_rate / left).max(0.0));
+        }
+        is_covered
+    }
+
     /// Claims old frees for tracks that grow at the given rates, and returns how much they cover.
-    pub fn claim(&mut self, tracks: &[(&Track, f64)]) -> f64 {
+    fn claim(&mut self, tracks: &[(&Track, f64)]) -> f64 {
         let mut needs: BTreeMap<(usize, SizeClass), f64> = BTreeMap::new();
         for (track, rate) in tracks {
             let sizes = &track.history.sizes;

@@ -111,6 +111,13 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
+        // torchrun gives each rank a session of its own.
+        let children =
+            std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid())).unwrap_or_default();
+        for child in children.split_whitespace() {
+            // SAFETY: the call takes no pointers. If there is such a group, the job's child leads it.
+            unsafe { libc::kill(-child.parse::<i32>().unwrap(), libc::SIGKILL) };
+        }
         // SAFETY: the call takes no pointers. The group is the job's own, and its leader is not yet reaped.
         unsafe { libc::kill(-(self.pid() as i32), libc::SIGKILL) };
         self.child.wait().unwrap();

@@ -112,6 +112,12 @@ impl Outcome {
         (sum("blocks"), sum("bytes"))
     }
 
+    pub fn assert_growth_is_explained(&self) {
+        let [grew, unexplained] =
+            ["grew_bytes", "unexplained_bytes"].map(|it| self.json["ledger"][it].as_i64().unwrap());
+        assert!(unexplained.abs() * 10 < grew, "{}", self.json["ledger"]);
+    }
+
     pub fn quality(&self, field: &str) -> f64 {
         self.json["quality"][field].as_f64().unwrap()
     }

@@ -4,6 +4,7 @@ mod code;
 mod layout;
 mod layouts;
 mod lines;
+pub mod pymalloc;
 mod runtime;
 
 use std::rc::Rc;

@@ -1,16 +1,17 @@
 //! The report for people.
 
+mod job;
+mod stack;
+
 use console::Style;
 
 use super::units::{bytes, counted, duration, inert, number, sparkline};
-use super::{Finding, OtherGrowth, Reason, Report, Steps, fold};
-use crate::series::{Frame, Language, MemoryKind, Origin};
-use crate::verdicts::{FEWEST_SECONDS, FEWEST_STEPS, Verdict, leading_frame};
+use super::{Finding, OtherGrowth, Reason, Report, Steps};
+use crate::series::{Basis, MemoryKind};
+use crate::verdicts::{FEWEST_SECONDS, FEWEST_STEPS, Verdict};
 
 const MOST_LEAKS: usize = 8;
 const MOST_OF_A_KIND: usize = 3;
-const MOST_CALLERS: usize = 3;
-const LONGEST_SOURCE: usize = 100;
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
@@ -26,14 +27,19 @@ struct Page<'a> {
 
 pub fn render(report: &Report, options: Options) -> String {
     let mut page = Page { report, options, text: String::new() };
+    page.sum();
     page.headline();
     let of = |verdict| report.findings.iter().filter(|it| it.verdict == verdict).collect::<Vec<_>>();
     let with = |reason| report.other_growth.iter().filter(|it| it.reason == reason).collect::<Vec<_>>();
-    page.list(&of(Verdict::Leak), MOST_LEAKS, Page::leak);
+    let serious: Vec<&Finding> = report.findings.iter().filter(|it| it.verdict.needs_action()).collect();
+    page.list(&serious, MOST_LEAKS, Page::growing);
+    page.limit();
+    page.list(&of(Verdict::FileCache), 1, Page::harmless);
     page.list(&with(Reason::Undecided), MOST_OF_A_KIND, Page::other_growth);
     page.list(&of(Verdict::LevelledOff), MOST_OF_A_KIND, Page::harmless);
     page.list(&of(Verdict::Sawtooth), MOST_OF_A_KIND, Page::harmless);
     page.list(&with(Reason::Turnover), MOST_OF_A_KIND, Page::other_growth);
+    page.list(&with(Reason::Bounded), 1, Page::other_growth);
     page.list(&with(Reason::Negligible), 1, Page::other_growth);
     page.outstanding();
     page.footer();
@@ -73,8 +79,8 @@ impl Page<'_> {
                 Style::new().yellow(),
                 &format!("Too short to tell: watched {watched}. A verdict needs {needed}."),
             );
-        } else if report.has_leak() {
-            // The leaks themselves are the headline.
+        } else if report.needs_action() || report.limit.as_ref().is_some_and(|limit| limit.crawling) {
+            // The findings themselves are the headline.
         } else if is_undecided || report.quality.lost_events > 0 {
             self.line(Style::new().yellow(), &format!("No leak proven in {watched}, but see below."));
         } else {
@@ -91,9 +97,11 @@ impl Page<'_> {
         }
     }
 
-    fn leak(&mut self, finding: &Finding) {
+    fn growing(&mut self, finding: &Finding) {
         let (unit, evidence) = (self.unit(), &finding.evidence);
         let amount = |steps: f64| match finding.count_per_step * steps {
+            count if finding.memory == MemoryKind::Threads => counted(count, "thread"),
+            count if finding.memory == MemoryKind::Descriptors => counted(count, "open descriptor"),
             ..0.001 => bytes(finding.bytes_per_step * steps),
             blocks => format!("{} and {}", bytes(finding.bytes_per_step * steps), counted(blocks, "block")),
         };
@@ -102,19 +110,61 @@ impl Page<'_> {
             None => format!("{} a {unit}", amount(1.0)),
         };
         let held = counted((evidence.to_step - evidence.from_step) as f64, unit);
-        let (hourly, curve) = (bytes(finding.bytes_per_hour), sparkline(&evidence.floors));
-        let whose = format!("{}, {}", memory(finding.memory), processes(&finding.pids));
-        self.line(
-            Style::new().red().bold(),
-            &format!("LEAK  +{rate} ({hourly} an hour), {whose} {curve} over {held}"),
-        );
-        self.stack(&finding.frames, finding.memory);
+        let label = match finding.verdict {
+            Verdict::Fragmentation => "FRAGMENTATION",
+            Verdict::CopyOnWrite => "COPY-ON-WRITE",
+            Verdict::Unexplained => "UNEXPLAINED",
+            _ => "LEAK",
+        };
+        let size = match (finding.verdict, finding.memory) {
+            (_, MemoryKind::Threads | MemoryKind::Descriptors) => String::new(),
+            (Verdict::Fragmentation | Verdict::CopyOnWrite, _) => {
+                format!(" ({} an hour)", bytes(finding.bytes_per_hour))
+            }
+            (_, kind) => format!(" ({} an hour), {}", bytes(finding.bytes_per_hour), memory(kind)),
+        };
+        let (whose, curve) = (self.processes(&finding.pids), sparkline(&evidence.floors));
+        self.line(Style::new().red().bold(), &format!("{label}  +{rate}{size}, {whose} {curve} over {held}"));
+        self.stack(&finding.frames);
+        self.details(finding);
+    }
+
+    fn details(&mut self, finding: &Finding) {
+        let explanation = match (finding.verdict, finding.evidence.basis, finding.memory) {
+            (Verdict::Fragmentation, ..) => "The heap's free space grows, and its live blocks do not.",
+            (Verdict::Unexplained, _, MemoryKind::Heap) => {
+                "No line keeps new blocks: older ones may be filling up."
+            }
+            (Verdict::Unexplained, ..) => "No traced call or page fault goes with this growth.",
+            (_, Basis::Ledger, MemoryKind::Python) => "Its line was not caught. Watch for longer.",
+            (_, Basis::FreshFaults, _) => "This line writes to new pages. Their allocator cannot be traced.",
+            (_, Basis::PoolFaults, _) => {
+                "A likely line: it opens new pools. This build's small objects cannot be traced."
+            }
+            _ => "",
+        };
+        let types = finding.types.iter().map(|it| format!("{} {}", number(it.count_per_step), it.name));
+        let types = types.collect::<Vec<_>>().join(", ");
+        let types = (!types.is_empty()).then(|| format!("Types that grow: {types} a {}.", self.unit()));
+        let odd = (!finding.odd_pids.is_empty())
+            .then(|| format!("Far more in {} than in its peers.", self.processes(&finding.odd_pids)));
+        let lines = [Some(explanation), types.as_deref(), odd.as_deref(), finding.remedy];
+        lines
+            .into_iter()
+            .flatten()
+            .filter(|line| !line.is_empty())
+            .for_each(|line| self.plain(&format!("  {line}")));
     }
 
     fn harmless(&mut self, finding: &Finding) {
         let (site, unit) = (site(finding.site.as_deref(), finding.memory), self.unit());
         let evidence = &finding.evidence;
-        let line = if finding.verdict == Verdict::LevelledOff {
+        let line = if finding.verdict == Verdict::FileCache {
+            format!(
+                "File cache, not a leak: +{} a {unit} of clean pages, which the kernel can drop",
+                bytes(finding.bytes_per_step)
+            )
+        } else if finding.verdict == Verdict::LevelledOff {
             let level = bytes(finding.bytes as f64);
             format!("Levelled off, not a leak: {site}, {level}, flat since {unit} {}", evidence.from_step)
         } else {
@@ -145,6 +195,12 @@ impl Page<'_> {
                     "Turnover, not a leak: {site} kept {gain}, as blocks of the same size from before were freed"
                 ),
             ),
+            Reason::Bounded => (
+                Style::new(),
+                format!(
+                    "Still filling, not a leak: {site} gained {gain} in a bounded buffer of PyTorch's own"
+                ),
+            ),
             Reason::Negligible => (Style::new(), format!("Too little to matter: {site} gained {gain}")),
         };
         self.line(style, &line);
@@ -155,56 +211,13 @@ impl Page<'_> {
         for stack in self.report.outstanding.iter().flatten() {
             let (size, blocks) = (bytes(stack.bytes as f64), counted(stack.blocks as f64, "block"));
             self.plain(&format!("Outstanding: {size} in {blocks}, {}", memory(stack.memory)));
-            self.stack(&stack.frames, stack.memory);
-        }
-    }
-
-    fn stack(&mut self, frames: &[Frame], kind: MemoryKind) {
-        if frames.is_empty() {
-            return self.plain(&format!("  {}", site(None, kind)));
-        }
-        let leading = leading_frame(frames);
-        if let Some((frame, outer)) = leading.and_then(|index| frames[index..].split_first()) {
-            let source =
-                frame.source.as_deref().map(|source| console::truncate_str(source, LONGEST_SOURCE, "…"));
-            let source = source.map_or(String::new(), |source| format!("    {source}"));
-            self.line(Style::new().bold(), &format!("  {}{source}", located(frame)));
-            let is_caller = |it: &&Frame| {
-                let is_start_up = it.language == Language::Native && it.function.as_deref() == Some("_start");
-                it.origin != Origin::Framework
-                    && it.language == frame.language
-                    && it.line.is_some() >= frame.line.is_some()
-                    && !is_start_up
-            };
-            let callers: Vec<String> =
-                outer.iter().filter(is_caller).take(MOST_CALLERS).map(located).collect();
-            if !callers.is_empty() && !self.options.all_frames {
-                self.plain(&format!("  called from {}", callers.join(", ")));
-            }
-        }
-        let chain = fold::chain(&frames[..leading.unwrap_or(frames.len())]);
-        if !chain.is_empty() && !self.options.all_frames {
-            self.line(Style::new().dim(), &format!("  {}", chain.join(" < ")));
-        }
-        self.all_frames(frames);
-    }
-
-    fn all_frames(&mut self, frames: &[Frame]) {
-        for frame in frames.iter().filter(|_| self.options.all_frames).collect::<Vec<_>>() {
-            let name = frame.function.clone().unwrap_or_else(|| fold::name(frame));
-            let line = frame.line.map_or(String::new(), |line| format!(":{line}"));
-            let place = frame
-                .file
-                .as_ref()
-                .or(frame.module.as_ref())
-                .map_or(String::new(), |it| format!("  {it}{line}"));
-            self.plain(&format!("    {name}{place}"));
+            self.stack(&stack.frames);
         }
     }
 
     fn footer(&mut self) {
         let report = self.report;
-        if report.has_leak() {
+        if report.needs_action() {
             let slowdown = number(1.0 + report.quality.estimated_overhead);
             self.line(
                 Style::new().dim(),
@@ -215,20 +228,9 @@ impl Page<'_> {
     }
 }
 
-fn located(frame: &Frame) -> String {
-    match (frame.line, &frame.module) {
-        (Some(_), _) => format!("{} in {}", fold::place(frame), fold::name(frame)),
-        (None, Some(module)) if frame.function.is_some() => format!("{} in {module}", fold::name(frame)),
-        _ => fold::name(frame),
-    }
-}
-
-fn site(site: Option<&str>, memory: MemoryKind) -> &str {
-    site.unwrap_or(if memory == MemoryKind::Python {
-        "the interpreter's pools of small objects"
-    } else {
-        "an unknown stack"
-    })
+fn site(site: Option<&str>, kind: MemoryKind) -> String {
+    let site = site.unwrap_or("an unknown stack");
+    if kind == MemoryKind::Heap { site.to_owned() } else { format!("{site} ({})", memory(kind)) }
 }
 
 fn memory(kind: MemoryKind) -> &'static str {
@@ -239,16 +241,8 @@ fn memory(kind: MemoryKind) -> &'static str {
         MemoryKind::Shared => "shared memory",
         MemoryKind::File => "mapped files",
         MemoryKind::Gpu => "GPU",
-    }
-}
-
-fn processes(pids: &[u32]) -> String {
-    match pids {
-        [pid] => format!("pid {pid}"),
-        [_, _] | [_, _, _] => {
-            format!("pids {}", pids.iter().map(u32::to_string).collect::<Vec<_>>().join(" "))
-        }
-        many => format!("{} processes", many.len()),
+        MemoryKind::Threads => "threads",
+        MemoryKind::Descriptors => "descriptors",
     }
 }
 
@@ -257,6 +251,7 @@ mod tests {
     use std::rc::Rc;
 
     use super::*;
+    use crate::series::{Frame, Gauge};
     use crate::verdicts::synthetic::Watch;
 
     fn text(watch: &Watch) -> String {
@@ -287,6 +282,12 @@ mod tests {
         let mut watch = leaking_watch("history.append(errors.clone())");
         watch.add(27, 66000, |step| 66000.0 * step.min(100.0));
         watch.add(29, 15000, |step| 15000.0 * (step % 200.0));
+        watch.keep_ledger(|step| {
+            vec![
+                (Gauge::LiveHeap, 4964.0 * step + 66000.0 * step.min(100.0)),
+                (Gauge::FreeHeap, 2000.0 * step),
+            ]
+        });
         insta::assert_snapshot!(text(&watch), @r"
         LEAK  +4.9 KB and 4 blocks a step (353 MB an hour), heap, pid 4242 ▁▁▂▂▃▃▄▄▅▅▆▆▆▇▇█ over 797 steps
           train.py:33 in main    history.append(errors.clone())

@@ -1,0 +1,110 @@
+//! Sorts a process's anonymous pages by what they hold, from the allocators' own headers.
+//!
+//! The target keeps running, so anything read here may be torn. Only resident pages are ever read.
+
+mod glibc;
+mod pools;
+mod region;
+#[cfg(test)]
+mod tests;
+mod types;
+
+use std::ops::Range;
+
+use memtrace_ebpf::PAGE;
+
+pub use self::pools::Pool;
+pub use self::region::Image;
+use self::region::Region;
+pub use self::types::TypeCounts;
+use self::types::TypeReader;
+use crate::series::PYTHON_CLASSES;
+
+/// Stretches of other memory are listed from this length on.
+const LEAST_LISTED_STRETCH: u64 = 4 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Area {
+    /// Below the program break.
+    MainHeap,
+    Anonymous,
+    /// A file's private, written pages, such as a library's variables.
+    Data,
+}
+
+/// Resident bytes, unless said otherwise.
+#[derive(Clone, Debug, Default)]
+pub struct Census {
+    pub live_heap: u64,
+    pub free_heap: u64,
+    /// The part of `free_heap` that lies in the arenas of threads.
+    pub free_in_thread_arenas: u64,
+    pub chunks: u64,
+    /// By size class.
+    pub python_objects: [u64; PYTHON_CLASSES],
+    pub free_python: u64,
+    pub other: u64,
+    /// The large stretches among `other`, with their resident bytes.
+    pub stretches: Vec<(Range<u64>, u64)>,
+    pub types: Option<TypeCounts>,
+}
+
+/// `None` if the process has gone. Counting types reads every Python object, not only the pools' headers.
+pub fn take(image: &impl Image, areas: &[(Range<u64>, Area)], count_types: bool) -> Option<Census> {
+    // All residency is noted first, so that it agrees with the kernel's counters of the same moment.
+    let regions = areas.iter().map(|(range, area)| Some((Region::new(image, range.clone())?, *area)));
+    let regions: Vec<_> = regions.collect::<Option<_>>()?;
+    let mut census = Census::default();
+    let mut types = count_types.then(|| TypeReader::new(image));
+    for (mut region, area) in regions {
+        let whole = region.range();
+        match area {
+            Area::MainHeap => glibc::walk(&mut region, whole, &mut census),
+            Area::Anonymous => sort_pages(&mut region, &mut census, types.as_mut()),
+            Area::Data => census.other += region.resident(whole),
+        }
+    }
+    census.types = types.map(TypeReader::finish);
+    image.is_alive().then_some(census)
+}
+
+/// The kernel merges neighbouring mappings, so one region may hold arenas, large chunks and pools.
+fn sort_pages<I: Image>(region: &mut Region<I>, census: &mut Census, mut types: Option<&mut TypeReader<I>>) {
+    let whole = region.range();
+    let (mut other_since, mut next) = (whole.start, whole.start);
+    while let Some(page) = region.next_resident(next) {
+        let head = region.peek(page).unwrap_or_default();
+        let room = whole.end - page;
+        let length = if let Some(length) = glibc::thread_arena(page, &head).map(|length| length.min(room)) {
+            let before = census.free_heap;
+            glibc::walk(region, page..page + length, census);
+            census.free_in_thread_arenas += census.free_heap - before;
+            length
+        } else if let Some(length) = glibc::mapped_chunk(&head).filter(|length| *length <= room) {
+            census.live_heap += region.resident(page..page + length);
+            census.chunks += 1;
+            length
+        } else if let Some(pool) = Pool::parse(page, &head).filter(|pool| pool.bytes <= room) {
+            let resident = region.resident(page..page + pool.bytes);
+            let live = pool.live_bytes().min(resident);
+            census.python_objects[pool.class] += live;
+            census.free_python += resident - live;
+            types.iter_mut().for_each(|types| types.count(region, &pool));
+            pool.bytes
+        } else {
+            next = page + PAGE;
+            continue;
+        };
+        count_other(region, other_since..page, census);
+        (other_since, next) = (page + length, page + length);
+    }
+    count_other(region, other_since..whole.end, census);
+}
+
+fn count_other<I: Image>(region: &Region<I>, stretch: Range<u64>, census: &mut Census) {
+    let resident = region.resident(stretch.clone());
+    census.other += resident;
+    if stretch.end - stretch.start >= LEAST_LISTED_STRETCH && resident > 0 {
+        census.stretches.push((stretch, resident));
+    }
+}

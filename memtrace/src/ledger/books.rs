@@ -1,0 +1,124 @@
+//! Adds the readings of all processes up to the job's account.
+//!
+//! A process enters each row with what it has gained since its first reading, since a fork begins with a
+//! heap that costs nothing. What an unrelated process first held goes to the row of processes.
+
+use rustc_hash::FxHashMap;
+
+use super::{Reading, Round};
+use crate::census::TypeCounts;
+use crate::series::{Account, Counters, Gauge, Ledger, Moment, ProcessLedger, TypeGrowth};
+
+struct Entry {
+    program: u64,
+    first: Account,
+    first_counters: Counters,
+    first_types: Option<(Moment, TypeCounts)>,
+}
+
+#[derive(Default)]
+pub struct Books {
+    pub ledger: Ledger,
+    /// Of the processes that are running.
+    entries: FxHashMap<usize, Entry>,
+}
+
+/// The gauges that one process contributes to as a difference.
+fn own_account(reading: &Reading) -> Account {
+    let Reading { census, counters, .. } = reading;
+    let mut account = Account::default();
+    for (gauge, value) in [
+        (Gauge::LiveHeap, census.live_heap),
+        (Gauge::FreeHeap, census.free_heap),
+        (Gauge::FreeInThreadArenas, census.free_in_thread_arenas),
+        (Gauge::PythonObjects, census.python_objects.iter().sum()),
+        (Gauge::FreePython, census.free_python),
+        (Gauge::Mappings, census.other),
+        (Gauge::Threads, counters.threads),
+        (Gauge::Descriptors, counters.descriptors),
+        (Gauge::MajorFaults, counters.major_faults),
+    ] {
+        account[gauge] = value as f64;
+    }
+    account.python_classes = census.python_objects.map(|bytes| bytes as f64);
+    account
+}
+
+impl Books {
+    pub fn enter(&mut self, round: &Round) {
+        if round.readings.is_empty() {
+            return;
+        }
+        let is_present = |process: &usize, program: u64| {
+            round.readings.iter().any(|it| (it.subject.process, it.subject.program) == (*process, program))
+        };
+        self.entries.retain(|process, entry| is_present(process, entry.program));
+        let mut job = Account::default();
+        let (mut largest_file_gain, mut all_file_gains) = (f64::NEG_INFINITY, 0.0);
+        for reading in &round.readings {
+            let account = self.enter_reading(reading, round.moment);
+            job.add(&account, 1.0);
+            let first = &self.entries[&reading.subject.process].first_counters;
+            job[Gauge::File] +=
+                reading.counters.pss_file as f64 - first.pss_file as f64 - account[Gauge::File];
+            largest_file_gain = largest_file_gain.max(account[Gauge::File]);
+            all_file_gains += account[Gauge::File];
+        }
+        // A file's share also changes when strangers map it, so the processes' own gains bound it.
+        job[Gauge::File] = job[Gauge::File]
+            .clamp(largest_file_gain.min(all_file_gains), largest_file_gain.max(all_file_gains));
+        let unmapped: FxHashMap<u64, u64> =
+            round.readings.iter().flat_map(|it| it.counters.unmapped_shared.clone()).collect();
+        let unmapped = unmapped.values().sum::<u64>() as f64;
+        job[Gauge::Shared] += unmapped;
+        job[Gauge::Unreclaimable] += unmapped;
+        let counters =
+            round.readings.iter().map(|reading| &reading.counters).fold(Counters::default(), Counters::plus);
+        let first = self.ledger.job_counters.take().map_or(counters.clone(), |(first, _)| first);
+        self.ledger.job_counters = Some((first, counters));
+        self.ledger.add(round.moment, job, round.limit);
+    }
+
+    fn enter_reading(&mut self, reading: &Reading, moment: Moment) -> Account {
+        let (counters, subject) = (&reading.counters, &reading.subject);
+        let mut account = own_account(reading);
+        let entry = self.entries.entry(subject.process).or_insert_with(|| Entry {
+            program: subject.program,
+            first: account.clone(),
+            first_counters: counters.clone(),
+            first_types: None,
+        });
+        account.add(&entry.first, -1.0);
+        let first = &entry.first_counters;
+        // Pages that are shared with a fork count in part, and each copy makes one of them whole.
+        account[Gauge::Copied] = counters.pss_anonymous as f64 - counters.anonymous as f64;
+        account[if subject.is_fork { Gauge::Copied } else { Gauge::Processes }] += first.anonymous as f64;
+        account[Gauge::File] = counters.file as f64 - first.file as f64;
+        account[Gauge::Shared] = counters.pss_shared as f64;
+        account[Gauge::Swapped] = counters.swapped as f64;
+        account[Gauge::Unreclaimable] =
+            (counters.pss_anonymous + counters.pss_shared + counters.swapped) as f64;
+
+        let record = self
+            .ledger
+            .processes
+            .entry(subject.process)
+            .or_insert_with(|| ProcessLedger::new(counters, &account));
+        record.update(counters, &account);
+        if let Some(types) = &reading.census.types {
+            let (since, before) = entry.first_types.get_or_insert_with(|| (moment, types.clone()));
+            let growth = types.iter().filter_map(|(key, count)| {
+                let gained =
+                    count.checked_sub(before.get(key).copied().unwrap_or(0)).filter(|gained| *gained > 0)?;
+                Some(TypeGrowth { name: key.0.clone(), class: key.1, gained, between: (*since, moment) })
+            });
+            let growth: Vec<TypeGrowth> = growth.collect();
+            // A job that shuts down frees what it leaked.
+            let total = |types: &[TypeGrowth]| types.iter().map(|it| it.gained).sum::<u64>();
+            if total(&growth) >= total(&record.types) {
+                record.types = growth;
+            }
+        }
+        account
+    }
+}

@@ -1,0 +1,257 @@
+//! The job's memory as the kernel and the census count it, round by round.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::{Index, IndexMut};
+
+use serde::Serialize;
+
+use super::{Level, Moment, Series, Timeline};
+
+/// pymalloc's blocks are 16 to 512 bytes, in steps of 16.
+pub const PYTHON_CLASSES: usize = 32;
+/// Gauges can be negative and series cannot, so they are stored this much higher.
+const STORED_ZERO: f64 = (1u64 << 48) as f64;
+/// The sum runs between the lowest of this many rounds at each end, so that a step's own churn cancels.
+const ROUNDS_AT_AN_END: usize = 4;
+const RECENT_SECONDS: f64 = 15.0;
+
+/// Only the changes of a gauge have a meaning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gauge {
+    LiveHeap,
+    FreeHeap,
+    PythonObjects,
+    FreePython,
+    Mappings,
+    Shared,
+    File,
+    Copied,
+    Swapped,
+    Processes,
+    /// The kernel's own count of all rows but `File`.
+    Unreclaimable,
+    FreeInThreadArenas,
+    Threads,
+    Descriptors,
+    MajorFaults,
+}
+
+const GAUGES: usize = Gauge::MajorFaults as usize + 1;
+
+impl Gauge {
+    /// The rows of the sum. Each is measured on its own.
+    pub const ROWS: [Self; 10] = [
+        Self::LiveHeap,
+        Self::FreeHeap,
+        Self::PythonObjects,
+        Self::FreePython,
+        Self::Mappings,
+        Self::Shared,
+        Self::File,
+        Self::Copied,
+        Self::Swapped,
+        Self::Processes,
+    ];
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Account {
+    gauges: [f64; GAUGES],
+    /// `PythonObjects`, by size class.
+    pub python_classes: [f64; PYTHON_CLASSES],
+}
+
+impl Index<Gauge> for Account {
+    type Output = f64;
+
+    fn index(&self, gauge: Gauge) -> &f64 {
+        &self.gauges[gauge as usize]
+    }
+}
+
+impl IndexMut<Gauge> for Account {
+    fn index_mut(&mut self, gauge: Gauge) -> &mut f64 {
+        &mut self.gauges[gauge as usize]
+    }
+}
+
+impl Account {
+    fn values(&self) -> impl Iterator<Item = &f64> {
+        self.gauges.iter().chain(&self.python_classes)
+    }
+
+    pub fn add(&mut self, other: &Self, factor: f64) {
+        let ours = self.gauges.iter_mut().chain(&mut self.python_classes);
+        ours.zip(other.values()).for_each(|(ours, theirs)| *ours += factor * theirs);
+    }
+
+    pub fn total(&self) -> f64 {
+        self[Gauge::Unreclaimable] + self[Gauge::File]
+    }
+}
+
+/// One process's counters, in bytes.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Counters {
+    pub rss: u64,
+    pub pss: u64,
+    pub uss: u64,
+    pub anonymous: u64,
+    pub file: u64,
+    pub shared: u64,
+    pub swapped: u64,
+    pub threads: u64,
+    pub descriptors: u64,
+    #[serde(skip)]
+    pub pss_anonymous: u64,
+    #[serde(skip)]
+    pub pss_file: u64,
+    #[serde(skip)]
+    pub pss_shared: u64,
+    /// Files in memory that it has open but not mapped: inode and size.
+    #[serde(skip)]
+    pub unmapped_shared: Vec<(u64, u64)>,
+    #[serde(skip)]
+    pub major_faults: u64,
+}
+
+impl Counters {
+    /// Sums the fields that reports show.
+    pub fn plus(self, other: &Self) -> Self {
+        Self {
+            rss: self.rss + other.rss,
+            pss: self.pss + other.pss,
+            uss: self.uss + other.uss,
+            anonymous: self.anonymous + other.anonymous,
+            file: self.file + other.file,
+            shared: self.shared + other.shared,
+            swapped: self.swapped + other.swapped,
+            threads: self.threads + other.threads,
+            descriptors: self.descriptors + other.descriptors,
+            ..self
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct ProcessLedger {
+    pub first: Counters,
+    pub last: Counters,
+    first_account: Account,
+    /// The most that each gauge has stood above its first reading.
+    pub gains: Account,
+    pub types: Vec<TypeGrowth>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TypeGrowth {
+    pub name: String,
+    pub class: usize,
+    pub gained: u64,
+    pub between: (Moment, Moment),
+}
+
+impl ProcessLedger {
+    pub fn new(counters: &Counters, account: &Account) -> Self {
+        let (first, last) = (counters.clone(), counters.clone());
+        Self { first, last, first_account: account.clone(), gains: Account::default(), types: Vec::new() }
+    }
+
+    pub fn update(&mut self, counters: &Counters, account: &Account) {
+        self.last = counters.clone();
+        for ((gain, now), first) in
+            self.gains.gauges.iter_mut().zip(account.gauges).zip(self.first_account.gauges)
+        {
+            *gain = gain.max(now - first);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LimitSource {
+    CgroupV1,
+    CgroupV2,
+    Machine,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Limit {
+    pub source: LimitSource,
+    pub bytes: u64,
+    /// Without the cache that the kernel can drop.
+    pub used_bytes: u64,
+    #[serde(skip)]
+    pub used_with_cache: u64,
+    /// The running total of time that some task has waited for memory.
+    #[serde(skip)]
+    pub stalled_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub moment: Moment,
+    pub account: Account,
+    pub limit: Option<Limit>,
+}
+
+#[derive(Clone, Default)]
+pub struct Ledger {
+    /// Its samples are the rounds.
+    pub timeline: Timeline,
+    series: Vec<Series>,
+    earliest: Vec<Entry>,
+    pub recent: VecDeque<Entry>,
+    /// By the process's index in the watch.
+    pub processes: BTreeMap<usize, ProcessLedger>,
+    /// Summed over the processes, in the first round and in the last.
+    pub job_counters: Option<(Counters, Counters)>,
+}
+
+impl Ledger {
+    pub fn add(&mut self, moment: Moment, account: Account, limit: Option<Limit>) {
+        let sample = self.timeline.add(moment);
+        self.series.resize_with(GAUGES + PYTHON_CLASSES, Series::default);
+        for (series, value) in self.series.iter_mut().zip(account.values()) {
+            series.record(sample, Level { bytes: (STORED_ZERO + value) as u64, blocks: 0 });
+        }
+        let entry = Entry { moment, account, limit };
+        if self.earliest.len() < ROUNDS_AT_AN_END {
+            self.earliest.push(entry.clone());
+        }
+        self.recent.push_back(entry);
+        while self.recent.len() > ROUNDS_AT_AN_END
+            && self.recent[1].moment.seconds < moment.seconds - RECENT_SECONDS
+        {
+            self.recent.pop_front();
+        }
+    }
+
+    /// Offset by a constant. `None` before the first round.
+    pub fn series(&self, gauge: Gauge) -> Option<&Series> {
+        self.series.get(gauge as usize)
+    }
+
+    pub fn python_class(&self, class: usize) -> Option<&Series> {
+        self.series.get(GAUGES + class)
+    }
+
+    /// The recent rounds; for a job that has ended, only those up to its last peak.
+    pub fn before_shutdown(&self, has_ended: bool) -> Vec<&Entry> {
+        let total = |index: &usize| self.recent[*index].account.total();
+        let peak = (0..self.recent.len()).max_by(|a, b| total(a).total_cmp(&total(b))).filter(|_| has_ended);
+        self.recent.iter().take(peak.map_or(usize::MAX, |peak| peak + 1)).collect()
+    }
+
+    /// How each gauge has changed over the watch.
+    pub fn change(&self, has_ended: bool) -> Option<Account> {
+        let lower = |a: &&Entry, b: &&Entry| a.account.total().total_cmp(&b.account.total());
+        let rounds = ROUNDS_AT_AN_END.min(self.timeline.buckets().len().div_ceil(8));
+        let first = self.earliest.iter().take(rounds).min_by(lower)?;
+        let mut change =
+            self.before_shutdown(has_ended).into_iter().rev().take(rounds).min_by(lower)?.account.clone();
+        change.add(&first.account, -1.0);
+        Some(change)
+    }
+}

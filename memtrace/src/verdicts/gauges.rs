@@ -1,0 +1,193 @@
+//! Judges the job as a whole, by the ledger: the growth that no site's blocks account for.
+
+use super::axis::{Axis, Stretch};
+use super::growth::{self, FEWEST_POINTS, Growth};
+use super::site::Judge;
+use super::{FALSE_ALARMS, Judgement, LEAST_LEAK_BYTES_AN_HOUR, Outcome, Verdict};
+use crate::series::{Basis, Gauge, Level, MemoryKind, Observation, ObservedStack, Series};
+
+const GAUGES_TESTED: f64 = 8.0;
+/// The census is noisier than the probes, so its growth must be larger to matter.
+const LEAST_BYTES: f64 = 1e6;
+const LEAST_PYTHON_BYTES: f64 = 128e3;
+const LEAST_COUNT: f64 = 16.0;
+/// Free heap must grow this many times as fast as live heap to be a cause of its own.
+const FRAGMENTATION_FACTOR: f64 = 3.0;
+/// Headers and alignment can make a leak of tiny blocks cost this many times its bytes.
+const OVERHEAD_FACTOR: f64 = 2.5;
+const BYTES_A_BLOCK: f64 = 16.0;
+
+pub struct Gauges<'a> {
+    observation: &'a Observation,
+    axis: Axis<'a>,
+}
+
+/// Growth of a gauge, or of a sum of them.
+pub struct Rise {
+    curve: Vec<f64>,
+    growth: Growth,
+    pub rate: f64,
+}
+
+impl<'a> Gauges<'a> {
+    pub fn new(observation: &'a Observation) -> Self {
+        let mut axis = Axis::new(&observation.ledger.timeline, observation.clock.is_some());
+        let last =
+            observation.ledger.before_shutdown(observation.has_ended()).last().map(|it| it.moment.seconds);
+        axis.points.retain(|point| Some(point.seconds) <= last);
+        Self { observation, axis }
+    }
+
+    pub fn are_enough(&self) -> bool {
+        self.axis.points.len() >= FEWEST_POINTS
+    }
+
+    /// From zero at the first point.
+    fn curve(&self, all: impl IntoIterator<Item = Option<&'a Series>>) -> Vec<f64> {
+        let curve = self.axis.curve(all.into_iter().flatten()).bytes;
+        let lowest = curve.iter().copied().fold(f64::INFINITY, f64::min);
+        curve.iter().map(|value| value - lowest).collect()
+    }
+
+    fn sum(&self, gauges: &[Gauge]) -> Vec<f64> {
+        self.curve(gauges.iter().map(|gauge| self.observation.ledger.series(*gauge)))
+    }
+
+    fn over<'c>(&'c self, y: &'c [f64]) -> Stretch<'c> {
+        Stretch { points: &self.axis.points, y }
+    }
+
+    fn late_slope(&self, curve: &[f64]) -> f64 {
+        growth::slope(self.over(curve).from(self.axis.points.len() / 2))
+    }
+
+    /// Over the later half, whether it is significant or not.
+    pub fn rate(&self, gauges: &[Gauge]) -> f64 {
+        self.late_slope(&self.sum(gauges))
+    }
+
+    pub fn python_class_rate(&self, class: usize) -> f64 {
+        self.late_slope(&self.curve([self.observation.ledger.python_class(class)]))
+    }
+
+    /// Bytes a second in each third of the later half of the watch.
+    pub fn recent_speeds(&self, gauge: Gauge) -> Vec<f64> {
+        let curve = self.sum(&[gauge]);
+        let late = self.over(&curve).from(self.axis.points.len() / 2);
+        let floors = late.window_floors(4);
+        let seconds =
+            |x: f64| late.points.iter().find(|point| point.x == x).map_or(0.0, |point| point.seconds);
+        floors
+            .windows(2)
+            .map(|pair| (pair[1].1 - pair[0].1) / (seconds(pair[1].0) - seconds(pair[0].0)))
+            .collect()
+    }
+
+    pub fn rise(&self, gauges: &[Gauge], least: f64) -> Option<Rise> {
+        let (curve, alpha) = (self.sum(gauges), FALSE_ALARMS / GAUGES_TESTED);
+        let whole = self.over(&curve);
+        // Copying slows down as fewer shared pages are left, and is the same trouble all along.
+        let may_slow = || (gauges == [Gauge::Copied]).then(|| growth::still_rising(whole, alpha)).flatten();
+        let growth = self.are_enough().then(|| growth::find(whole, alpha).or_else(may_slow))??;
+        let rate = growth.rate(whole);
+        (rate * whole.from(growth.start).span() >= least).then_some(Rise { curve, growth, rate })
+    }
+
+    /// A finding without a stack. `gauge` tells which processes have a part in it.
+    fn judgement(&self, verdict: Verdict, memory: MemoryKind, gauge: Gauge, rise: &Rise) -> Judgement<'a> {
+        let whole = self.over(&rise.curve);
+        let gains = self.observation.ledger.processes.iter().map(|(process, it)| (*process, it.gains[gauge]));
+        let is_alive_late = |process: usize| {
+            self.observation.processes[process]
+                .until
+                .is_none_or(|until| until >= whole.points[whole.len() / 2].seconds)
+        };
+        let gains: Vec<(usize, f64)> = gains.filter(|(process, _)| is_alive_late(*process)).collect();
+        let all_gains = gains.iter().map(|(_, gain)| gain).sum::<f64>().max(1.0);
+        let mut judgement = Judgement {
+            shares: gains.iter().map(|(process, gain)| (*process, gain / all_gains)).collect(),
+            last: Level { bytes: rise.curve[whole.len() - 1] as u64, blocks: 0 },
+            floors: whole.window_floors(32).into_iter().map(|(_, floor)| floor).collect(),
+            ..Judgement::new(Outcome::Verdict(verdict), memory, Basis::Ledger)
+        };
+        judgement.set_growth(&rise.growth, whole, self.observation);
+        judgement
+    }
+
+    /// Adds what the ledger shows to the judgements of the sites. `hints` are the sites of page faults.
+    pub fn complete(
+        &self,
+        judgements: &mut Vec<Judgement<'a>>,
+        judge: &Judge<'a, '_>,
+        hints: &[Vec<&'a ObservedStack>],
+    ) {
+        let mut found = Vec::new();
+        let mut add = |judgement: Judgement<'a>, hint: Basis| {
+            let hints: Vec<_> = hints.iter().filter(|site| site[0].basis == hint).collect();
+            found.extend(judge.share_among(judgement, &hints));
+        };
+        let explained = |kinds: &[MemoryKind]| -> f64 {
+            let growing = judgements.iter().filter(|it| kinds.contains(&it.memory) && it.is_growing());
+            growing.map(|it| it.bytes_rate + BYTES_A_BLOCK * it.blocks_rate).sum()
+        };
+
+        if let Some(rise) = self.rise(&[Gauge::PythonObjects], LEAST_PYTHON_BYTES) {
+            let mut leak = self.judgement(Verdict::Leak, MemoryKind::Python, Gauge::PythonObjects, &rise);
+            let is_named = |it: &&Judgement| it.is_leak() && it.memory == MemoryKind::Python;
+            let named: f64 = judgements.iter().filter(is_named).map(|it| it.bytes_rate).sum();
+            if rise.rate > OVERHEAD_FACTOR * named {
+                leak.scale(1.0 - named / rise.rate);
+                add(leak, Basis::PoolFaults);
+            }
+        }
+        let live = self.rate(&[Gauge::LiveHeap]).max(explained(&[MemoryKind::Heap]));
+        if let Some(rise) =
+            self.rise(&[Gauge::FreeHeap], LEAST_BYTES).filter(|it| it.rate > FRAGMENTATION_FACTOR * live)
+        {
+            let mut judgement =
+                self.judgement(Verdict::Fragmentation, MemoryKind::Heap, Gauge::FreeHeap, &rise);
+            judgement.is_in_thread_arenas = self.rate(&[Gauge::FreeInThreadArenas]) > rise.rate / 2.0;
+            add(judgement, Basis::Ledger);
+        }
+        if let Some(rise) = self.rise(&[Gauge::Copied], LEAST_BYTES) {
+            add(
+                self.judgement(Verdict::CopyOnWrite, MemoryKind::Mapping, Gauge::Copied, &rise),
+                Basis::CopyFaults,
+            );
+        }
+        if let Some(rise) = self.rise(&[Gauge::File], LEAST_BYTES) {
+            add(self.judgement(Verdict::FileCache, MemoryKind::File, Gauge::File, &rise), Basis::Ledger);
+        }
+        // A rival of malloc keeps its blocks in mappings, and swap can hide any row.
+        let rows = [Gauge::LiveHeap, Gauge::Mappings, Gauge::Shared, Gauge::Processes, Gauge::Swapped];
+        let named = explained(&[MemoryKind::Heap, MemoryKind::Mapping, MemoryKind::Shared]);
+        if let Some(rise) = self.rise(&rows, LEAST_BYTES).filter(|rise| rise.rate > OVERHEAD_FACTOR * named) {
+            let row = rows
+                .into_iter()
+                .max_by(|a, b| self.rate(&[*a]).total_cmp(&self.rate(&[*b])))
+                .unwrap_or(rows[0]);
+            let (memory, hint) = match row {
+                Gauge::LiveHeap => (MemoryKind::Heap, Basis::Ledger),
+                Gauge::Shared => (MemoryKind::Shared, Basis::Ledger),
+                _ => (MemoryKind::Mapping, Basis::FreshFaults),
+            };
+            let mut judgement = self.judgement(Verdict::Unexplained, memory, row, &rise);
+            judgement.scale(1.0 - named / rise.rate);
+            add(judgement, hint);
+        }
+        found.retain(|judgement| judgement.bytes_an_hour >= LEAST_LEAK_BYTES_AN_HOUR);
+        for (gauge, memory) in
+            [(Gauge::Threads, MemoryKind::Threads), (Gauge::Descriptors, MemoryKind::Descriptors)]
+        {
+            found.extend(self.rise(&[gauge], LEAST_COUNT).map(|rise| Judgement {
+                bytes_rate: 0.0,
+                blocks_rate: rise.rate,
+                bytes_an_hour: 0.0,
+                last: Level { bytes: 0, blocks: rise.curve[self.axis.points.len() - 1] as u64 },
+                amount: 0.0,
+                ..self.judgement(Verdict::Leak, memory, gauge, &rise)
+            }));
+        }
+        judgements.append(&mut found);
+    }
+}

@@ -1,0 +1,138 @@
+//! What became of one site, or of one of the ledger's gauges.
+
+use std::rc::Rc;
+
+use serde::Serialize;
+
+use super::axis::Stretch;
+use super::growth::{Growth, Test};
+use crate::series::{Basis, Frame, Level, MemoryKind, Observation, ObservedStack, Track};
+
+/// A process with less than this share of the largest one's has no part in a finding.
+const LEAST_SHARE: f64 = 0.05;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Leak,
+    LevelledOff,
+    Sawtooth,
+    Fragmentation,
+    CopyOnWrite,
+    FileCache,
+    Unexplained,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    Verdict(Verdict),
+    /// It grew late in the watch, but the evidence is too thin for a verdict.
+    Undecided,
+    /// Its new blocks replace ones from before the attach.
+    Turnover,
+    /// It keeps growing, by too little to matter.
+    Negligible,
+    /// It grows, in a framework's buffer that is known to have a bound.
+    Bounded,
+}
+
+/// Rates are per unit of the axis: a step, or a second.
+#[derive(Clone)]
+pub struct Judgement<'a> {
+    pub outcome: Outcome,
+    pub memory: MemoryKind,
+    /// How its stacks were found.
+    pub basis: Basis,
+    /// Of the fastest-growing stack.
+    pub frames: &'a [Rc<Frame>],
+    pub stacks: Vec<&'a ObservedStack>,
+    pub tracks: Vec<&'a Track>,
+    /// Each process's index, and its share of the growth.
+    pub shares: Vec<(usize, f64)>,
+    pub bytes_rate: f64,
+    pub blocks_rate: f64,
+    pub bytes_an_hour: f64,
+    pub period: Option<f64>,
+    /// The gain of a leak or a plateau, or the height of a tooth.
+    pub amount: f64,
+    pub last: Level,
+    /// The stretch of the axis over which the outcome held.
+    pub held: (f64, f64),
+    pub test: Option<(Test, f64)>,
+    /// The floor of its bytes in equal windows of the whole watch.
+    pub floors: Vec<f64>,
+    /// Python types and their rates.
+    pub types: Vec<(String, f64)>,
+    pub is_in_thread_arenas: bool,
+}
+
+impl Verdict {
+    pub fn needs_action(self) -> bool {
+        matches!(self, Self::Leak | Self::Fragmentation | Self::CopyOnWrite | Self::Unexplained)
+    }
+}
+
+impl Judgement<'_> {
+    pub(super) fn new(outcome: Outcome, memory: MemoryKind, basis: Basis) -> Self {
+        Self {
+            outcome,
+            memory,
+            basis,
+            frames: &[],
+            stacks: Vec::new(),
+            tracks: Vec::new(),
+            shares: Vec::new(),
+            bytes_rate: 0.0,
+            blocks_rate: 0.0,
+            bytes_an_hour: 0.0,
+            period: None,
+            amount: 0.0,
+            last: Level::default(),
+            held: (0.0, 0.0),
+            test: None,
+            floors: Vec::new(),
+            types: Vec::new(),
+            is_in_thread_arenas: false,
+        }
+    }
+
+    pub fn is_leak(&self) -> bool {
+        self.outcome == Outcome::Verdict(Verdict::Leak)
+    }
+
+    pub fn needs_action(&self) -> bool {
+        matches!(self.outcome, Outcome::Verdict(verdict) if verdict.needs_action())
+    }
+
+    /// Whether it accounts for some of the job's growth at the end of the watch.
+    pub(super) fn is_growing(&self) -> bool {
+        self.is_leak() || matches!(self.outcome, Outcome::Undecided | Outcome::Negligible | Outcome::Bounded)
+    }
+
+    /// The processes in which it grows.
+    pub fn processes(&self) -> impl Iterator<Item = usize> {
+        let largest = self.shares.iter().map(|(_, share)| *share).fold(f64::NEG_INFINITY, f64::max);
+        self.shares
+            .iter()
+            .filter(move |(_, share)| *share >= largest.min(largest * LEAST_SHARE))
+            .map(|it| it.0)
+    }
+
+    pub(super) fn set_growth(&mut self, growth: &Growth, bytes: Stretch, observation: &Observation) {
+        let recent = bytes.from(growth.recent_start(bytes));
+        let seconds = recent.points[recent.len() - 1].seconds - recent.points[0].seconds;
+        // The job runs faster once the probes are gone.
+        let units_an_hour =
+            recent.span() / seconds.max(1e-9) * 3600.0 * (1.0 + observation.quality.estimated_overhead);
+        self.held = (bytes.x(growth.start), bytes.x(bytes.len() - 1));
+        self.bytes_rate = growth.rate(bytes);
+        self.bytes_an_hour = self.bytes_rate * units_an_hour;
+        self.amount = self.bytes_rate * (self.held.1 - self.held.0);
+        self.test = Some((growth.test, growth.p_value));
+    }
+
+    pub(super) fn scale(&mut self, factor: f64) {
+        let Self { bytes_rate, blocks_rate, bytes_an_hour, amount, .. } = self;
+        [bytes_rate, blocks_rate, bytes_an_hour, amount].into_iter().for_each(|value| *value *= factor);
+    }
+}

@@ -1,0 +1,84 @@
+//! How long the job has, and whether it is already crawling at its limit.
+
+use serde::Serialize;
+
+use super::Judgement;
+use super::gauges::Gauges;
+use crate::series::{Gauge, Limit, MemoryKind, Observation};
+
+const NEARLY_FULL: f64 = 0.95;
+const STALLED_SHARE: f64 = 0.1;
+const MAJOR_FAULTS_A_SECOND: f64 = 50.0;
+const SHORTEST_LOOK_SECONDS: f64 = 2.0;
+/// Rates that agree perfectly still do not promise the future.
+const LEAST_MARGIN: f64 = 0.1;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Outlook {
+    #[serde(flatten)]
+    pub limit: Limit,
+    /// It is at its limit, and spends its time reclaiming or swapping.
+    pub crawling: bool,
+    pub seconds_left: Option<Forecast>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Forecast {
+    pub expected: f64,
+    pub earliest: f64,
+    pub latest: f64,
+}
+
+pub fn outlook(observation: &Observation, gauges: &Gauges, judgements: &[Judgement]) -> Option<Outlook> {
+    let rounds = observation.ledger.before_shutdown(observation.has_ended());
+    let (first, last) = (rounds.first()?, rounds.last()?);
+    let limit = last.limit?;
+    let seconds = last.moment.seconds - first.moment.seconds;
+    let stalled = limit
+        .stalled_seconds
+        .zip(first.limit.and_then(|it| it.stalled_seconds))
+        .map(|(now, then)| now - then);
+    let major_faults = last.account[Gauge::MajorFaults] - first.account[Gauge::MajorFaults];
+    // A job that reads its data through the cache is always at its limit and faults a lot, at no loss.
+    let is_full = |bytes: u64| bytes as f64 >= NEARLY_FULL * limit.bytes as f64;
+    let is_squeezed =
+        limit.used_bytes > limit.bytes / 4 * 3 && major_faults >= MAJOR_FAULTS_A_SECOND * seconds;
+    let is_slowed = is_squeezed || stalled.is_some_and(|stalled| stalled >= STALLED_SHARE * seconds);
+    let crawling = seconds >= SHORTEST_LOOK_SECONDS && is_full(limit.used_with_cache) && is_slowed;
+    let room = limit.bytes.saturating_sub(limit.used_bytes) as f64;
+    Some(Outlook {
+        limit,
+        crawling,
+        seconds_left: forecast(observation, gauges, judgements, room).filter(|_| !crawling),
+    })
+}
+
+fn forecast(
+    observation: &Observation,
+    gauges: &Gauges,
+    judgements: &[Judgement],
+    room: f64,
+) -> Option<Forecast> {
+    let causes = judgements.iter().filter(|it| it.needs_action() && it.memory != MemoryKind::Gpu);
+    let by_findings = causes.map(|it| it.bytes_an_hour / 3600.0).sum::<f64>();
+    if by_findings <= 0.0 {
+        return None;
+    }
+    // A leak can fill free heap for a while, or pin much more than its own size.
+    let overhead = observation.quality.estimated_overhead;
+    let is_measurable = gauges.rise(&[Gauge::Unreclaimable], 0.0).is_some();
+    let mut speeds = if is_measurable { gauges.recent_speeds(Gauge::Unreclaimable) } else { Vec::new() };
+    speeds.iter_mut().for_each(|speed| *speed *= 1.0 + overhead);
+    let mean = speeds.iter().sum::<f64>() / speeds.len().max(1) as f64;
+    let expected = if mean > 0.0 { mean } else { by_findings };
+    let speeds = speeds.into_iter().filter(|speed| *speed > 0.0).chain([by_findings, expected]);
+    let (slowest, fastest) =
+        speeds.fold((f64::INFINITY, 0f64), |(low, high), speed| (low.min(speed), high.max(speed)));
+    // The overhead is an estimate, and a low one: the job's true speed may lie on either side.
+    let (slowest, fastest) = (slowest / (1.0 + overhead), fastest * (1.0 + overhead));
+    Some(Forecast {
+        expected: room / expected,
+        earliest: room / fastest * (1.0 - LEAST_MARGIN),
+        latest: room / slowest * (1.0 + LEAST_MARGIN),
+    })
+}
