@@ -95,7 +95,9 @@ fn in_a_static_program() {
 fn under_musl() {
     needs_tracing!();
     let program = Program::build_with("musl-gcc", &["known_answer.c"], &[]);
-    assert_exact(&Tracer::until_done(&program.start(&[]), &[]), IN_ANY_LIBC);
+    // musl has no unwind information, so stacks that begin inside it, at a syscall, end there.
+    let heap: Vec<Answer> = IN_ANY_LIBC.iter().copied().filter(|answer| answer.1 == "heap").collect();
+    assert_exact(&Tracer::until_done(&program.start(&[]), &[]), &heap);
 }
 
 fn check_rival(link_flags: &[&str], preload: &str) {

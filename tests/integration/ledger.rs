@@ -44,6 +44,23 @@ fn fragmentation_in_the_main_heap_and_in_a_threads_arena() {
 }
 
 #[test]
+fn free_heap_across_many_arenas_gets_a_remedy_that_works() {
+    needs_tracing!();
+    let program = Program::build(&["growth.c"], &[]);
+    let watch = |arenas| {
+        let job = Job::start(Command::new(&program.path).arg("arenas").env("MALLOC_ARENA_MAX", arenas));
+        Tracer::watch(&job, &["--steps", "1500", "--step-on", STEP_LINES])
+    };
+    assert!(
+        watch("64").with_verdict("fragmentation")[0]["remedy"]
+            .as_str()
+            .unwrap()
+            .contains("MALLOC_ARENA_MAX=1")
+    );
+    assert!(watch("1").with_verdict("fragmentation").is_empty());
+}
+
+#[test]
 fn copied_pages_are_blamed_on_the_fork_that_writes_them() {
     needs_tracing!();
     let outcome = watch(&["copy"]);
@@ -139,4 +156,17 @@ fn small_objects_in_cpython_3_14() {
 #[test]
 fn small_objects_in_the_systems_build_which_inlines_its_allocator() {
     check_small_objects("/usr/bin/python3".into());
+}
+
+#[test]
+fn the_interpreters_free_list_of_tuples_is_no_leak() {
+    needs_tracing!();
+    // Each tuple is made larger and then cut down, so it is never taken from the list that it ends on.
+    let script = "import time\nprint('ready', flush=True); input()\nfor step in range(1900):\n \
+        for size in (1, 2, 3, 4): tuple(x for x in range(size))\n print('step', step, flush=True); time.sleep(0.01)";
+    let job = Job::start(Command::new(provided("PYTHON_3_11")).args(["-c", script]));
+    let outcome = Tracer::watch(&job, &["--steps", "1500", "--step-on", STEP_LINES]);
+    assert!(
+        outcome.with_verdict("leak").is_empty() && outcome.list("other_growth")[0]["reason"] == "bounded"
+    );
 }

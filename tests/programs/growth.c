@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { PAGE = 4096, STEPS = 4000, STRIDE = 8 * PAGE, AREA = STEPS * STRIDE, RECORDS = 2 * STEPS + 1 };
+enum { TURN = 100, PAGE = 4096, STEPS = 4000, STRIDE = 8 * PAGE, AREA = STEPS * STRIDE, RECORDS = 2 * STEPS + 1 };
 static char *area;
 static void *records[RECORDS], *buffer;
 static int descriptor;
@@ -31,10 +31,22 @@ SITE static void fragment(int step)
 SITE static void fill_pool(int step) { memset(area + step * STRIDE, 2, STRIDE); }
 SITE static void write_scratch(void) { madvise(area + AREA - PAGE, PAGE, MADV_DONTNEED), area[AREA - 1] = 1; }
 
-SITE static void start_thread_for_good(void)
+SITE static void start_thread_for_good(void *(*work)(void *))
 {
     pthread_t thread;
-    CHECK(pthread_create(&thread, NULL, sleep_for_good, NULL) == 0);
+    CHECK(pthread_create(&thread, NULL, work, NULL) == 0);
+}
+
+/* Each thread gets an arena, and leaves its scratch space free behind a block that it keeps. */
+static void *strand_scratch(void *unused)
+{
+    void *scratch[TURN];
+    for (int block = 0; block < TURN; block++)
+        scratch[block] = memset(malloc(STRIDE), 1, STRIDE);
+    buffer = malloc(16);
+    for (int block = 0; block < TURN; block++)
+        free(scratch[block]);
+    return sleep_for_good(unused);
 }
 
 static void prepare(const char *way)
@@ -72,7 +84,9 @@ static void *run(void *way)
         else if (!strcmp(way, "pool") || !strcmp(way, "copy"))
             fill_pool(step), write_scratch(), write_scratch();
         else if (!strcmp(way, "threads") && step % 4 == 0)
-            start_thread_for_good();
+            start_thread_for_good(sleep_for_good);
+        else if (!strcmp(way, "arenas") && step % TURN == 0)
+            start_thread_for_good(strand_scratch);
         else if (!strcmp(way, "descriptors") && step % 8 == 0)
             dup(0);
         else if (!strcmp(way, "memfd"))

@@ -128,7 +128,7 @@ fn enter(hit: &Hit, may_foresee: bool) -> Exit {
         let pending = &thread.pending[usize::from(hit.recipe.layer) % layer::COUNT];
         let slot = hit.return_slot();
         // An allocator calls or jumps to another. Any other pending call is one whose exit was missed.
-        if (slot < pending.slot || (slot == pending.slot && hit.recipe.row != pending.recipe.row))
+        if (slot < pending.slot || (slot == pending.slot && hit.registers.rip != pending.entry))
             && pending.is_running()
         {
             return Exit::NotNeeded;
@@ -152,11 +152,24 @@ fn enter(hit: &Hit, may_foresee: bool) -> Exit {
 #[inline(always)]
 fn begin_call(hit: &Hit, thread: &mut Thread, size: u64, forecast: u64) {
     let (recipe, slot) = (hit.recipe, hit.return_slot());
+    let missed = &thread.pending[usize::from(recipe.layer) % layer::COUNT];
+    if missed.slot != 0 && missed.old_block != 0 {
+        // Taking its release as done can miss a block, but not invent a leak.
+        ring::send(Ids::current().header(kind::SETTLE, 0, 1));
+    }
     let is_needed = recipe.layer != layer::HEAP || recipe.has(flag::EXITS_BY_RET);
     let return_address = if is_needed { read::user_word(slot) } else { 0 };
     let (old_block, out_pointer) = (hit.argument(recipe.old_block, 0), hit.argument(recipe.out_pointer, 0));
-    thread.pending[usize::from(recipe.layer) % layer::COUNT] =
-        Pending { slot, return_address, size, old_block, out_pointer, forecast, recipe };
+    thread.pending[usize::from(recipe.layer) % layer::COUNT] = Pending {
+        slot,
+        return_address,
+        entry: hit.registers.rip,
+        size,
+        old_block,
+        out_pointer,
+        forecast,
+        recipe,
+    };
     if old_block != 0 {
         // Once the call has run, another thread may already have been given this address.
         hit.send_release(kind::FREE_BEGINS, old_block);

@@ -40,6 +40,8 @@ pub struct Pending {
     /// The slot of its return address, or zero if no call is pending.
     pub slot: u64,
     pub return_address: u64,
+    /// The instruction at which it was seen to begin.
+    pub entry: u64,
     pub size: u64,
     pub old_block: u64,
     pub out_pointer: u64,

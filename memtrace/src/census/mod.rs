@@ -12,6 +12,7 @@ mod types;
 use std::ops::Range;
 
 use memtrace_ebpf::PAGE;
+use rustc_hash::FxHashMap;
 
 pub use self::pools::Pool;
 pub use self::region::Image;
@@ -37,8 +38,8 @@ pub enum Area {
 pub struct Census {
     pub live_heap: u64,
     pub free_heap: u64,
-    /// The part of `free_heap` that lies in the arenas of threads.
-    pub free_in_thread_arenas: u64,
+    /// The parts of `free_heap` in the arenas of threads, by the arena's address.
+    free_by_arena: FxHashMap<u64, u64>,
     pub chunks: u64,
     /// By size class.
     pub python_objects: [u64; PYTHON_CLASSES],
@@ -47,6 +48,13 @@ pub struct Census {
     /// The large stretches among `other`, with their resident bytes.
     pub stretches: Vec<(Range<u64>, u64)>,
     pub types: Option<TypeCounts>,
+}
+
+impl Census {
+    /// Free heap that threads could share, were there only one arena.
+    pub fn stranded_free(&self) -> u64 {
+        self.free_by_arena.values().sum::<u64>() - self.free_by_arena.values().max().unwrap_or(&0)
+    }
 }
 
 /// `None` if the process has gone. Counting types reads every Python object, not only the pools' headers.
@@ -78,7 +86,7 @@ fn sort_pages<I: Image>(region: &mut Region<I>, census: &mut Census, mut types: 
         let length = if let Some(length) = glibc::thread_arena(page, &head).map(|length| length.min(room)) {
             let before = census.free_heap;
             glibc::walk(region, page..page + length, census);
-            census.free_in_thread_arenas += census.free_heap - before;
+            *census.free_by_arena.entry(head[0]).or_default() += census.free_heap - before;
             length
         } else if let Some(length) = glibc::mapped_chunk(&head).filter(|length| *length <= room) {
             census.live_heap += region.resident(page..page + length);

@@ -15,13 +15,13 @@ const NAME_WORDS: usize = 8;
 /// Bounds the reads that blocks which are no objects can cause.
 const MOST_CANDIDATES: usize = 20_000;
 
-/// By type and size class.
-pub type TypeCounts = FxHashMap<(String, usize), u64>;
+/// By type and size class. Dead objects that the interpreter keeps for reuse have no type.
+pub type TypeCounts = FxHashMap<(Option<String>, usize), u64>;
 
 pub struct TypeReader<'a, I> {
     image: &'a I,
     is_type: FxHashMap<u64, bool>,
-    counts: FxHashMap<(u64, usize), u64>,
+    counts: FxHashMap<(Option<u64>, usize), u64>,
 }
 
 impl<'a, I: Image> TypeReader<'a, I> {
@@ -43,11 +43,13 @@ impl<'a, I: Image> TypeReader<'a, I> {
             for object in
                 OBJECT_STARTS.map(|words| block + words * 8).into_iter().filter(|it| it + 16 <= block + size)
             {
-                let has_references = region.word(object).is_some_and(|count| (1..1 << 32).contains(&count));
-                if let Some(class) =
-                    region.word(object + 8).filter(|class| has_references && self.is_type(*class))
+                let references = region.word(object).unwrap_or(u64::MAX);
+                // The long free lists are of tuples, which have the collector's header.
+                let is_object =
+                    (1..1 << 32).contains(&references) || (references == 0 && object == block + 16);
+                if let Some(class) = region.word(object + 8).filter(|class| is_object && self.is_type(*class))
                 {
-                    *self.counts.entry((class, pool.class)).or_default() += 1;
+                    *self.counts.entry(((references > 0).then_some(class), pool.class)).or_default() += 1;
                     break;
                 }
             }
@@ -87,9 +89,7 @@ impl<'a, I: Image> TypeReader<'a, I> {
     pub fn finish(self) -> TypeCounts {
         let mut by_name = TypeCounts::default();
         for ((class, size_class), count) in &self.counts {
-            if let Some(name) = self.name(*class) {
-                *by_name.entry((name, *size_class)).or_default() += count;
-            }
+            *by_name.entry((class.and_then(|class| self.name(class)), *size_class)).or_default() += count;
         }
         by_name
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use gimli::{BaseAddresses, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, OpKind};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, OpKind};
 
 use super::{Binary, Segment};
 
@@ -67,10 +67,31 @@ impl Binary {
         self.code_segments.iter().map(in_segment).sum()
     }
 
+    /// The GOT slot through which `jump` leaves, directly or by a PLT stub.
+    pub fn import_slot(&self, jump: &Instruction) -> Option<u64> {
+        let slot = |jump: &Instruction| {
+            (jump.code() == Code::Jmp_rm64 && jump.is_ip_rel_memory_operand())
+                .then(|| jump.ip_rel_memory_address())
+        };
+        slot(jump).or_else(|| {
+            let target = jump_target(jump)?;
+            slot(
+                self.instructions(&(target..target.saturating_add(16)))
+                    .iter()
+                    .find(|it| it.code() != Code::Endbr64)?,
+            )
+        })
+    }
+
     /// The code that `function` jumps into: its own cold parts, and its tail calls.
     pub fn continuations(&self, function: &Range<u64>) -> Vec<Range<u64>> {
         let mut found: Vec<Range<u64>> = Vec::new();
-        for target in self.instructions(function).iter().filter_map(jump_target) {
+        let target = |jump: &Instruction| match self.import_slot(jump) {
+            Some(slot) => self.own_import(slot),
+            None => jump_target(jump),
+        };
+        let leaves = |jump: &&Instruction| jump_target(jump).is_none_or(|target| !function.contains(&target));
+        for target in self.instructions(function).iter().filter(leaves).filter_map(target) {
             if !function.contains(&target) && !found.iter().any(|known| known.contains(&target)) {
                 found.extend(self.function_at(target));
             }

@@ -10,7 +10,10 @@ use std::sync::Arc;
 
 use memmap2::{Mmap, UncheckedAdvice};
 use object::read::elf::{ElfFile64, ProgramHeader};
-use object::{Architecture, LittleEndian, Object, ObjectSection, ObjectSymbol, SymbolKind};
+use object::{
+    Architecture, LittleEndian, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget,
+    SymbolKind,
+};
 
 type Elf<'a> = ElfFile64<'a, LittleEndian>;
 
@@ -116,6 +119,15 @@ impl Binary {
             .collect();
         self.release_pages();
         found
+    }
+
+    /// The function that a GOT slot names, if this binary defines it too.
+    fn own_import(&self, slot: u64) -> Option<u64> {
+        let elf = Elf::parse(&**self.bytes).ok()?;
+        let (_, relocation) = elf.dynamic_relocations()?.find(|(address, _)| *address == slot)?;
+        let RelocationTarget::Symbol(index) = relocation.target() else { return None };
+        let symbol = elf.dynamic_symbol_table()?.symbol_by_index(index).ok()?;
+        symbol.is_definition().then(|| symbol.address())
     }
 
     /// Takes the pages that were read out of our resident set. They stay in the page cache.

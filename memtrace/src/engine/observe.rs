@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::Engine;
 use super::naming::Namer;
 use crate::blocks::Owner;
+use crate::ledger::Surveyor;
 use crate::probes::links::Links;
 use crate::series::{Observation, ObservedStack, Track, assign_roles};
 use crate::stacks::symbols::Names;
@@ -14,8 +15,6 @@ impl Engine {
         let seconds = self.steps.now();
         self.count_losses();
         self.quality.estimated_overhead = self.estimate_overhead(seconds);
-        self.take_rounds();
-        self.surveyor = None;
         let mut links = Links::default();
         for (pid, process) in std::mem::take(&mut self.running) {
             self.kernel.stop_tracing(pid);
@@ -24,6 +23,11 @@ impl Engine {
             links.absorb(process.image.links);
         }
         drop(links);
+        self.surveyor
+            .take()
+            .into_iter()
+            .flat_map(Surveyor::finish)
+            .for_each(|round| self.books.enter(&round));
         self.closers.drain(..).for_each(|closer| _ = closer.join());
         let clock = self.steps.clock.name(seconds);
         self.notes.extend(clock.is_none().then(|| self.explain_fallback()).flatten());

@@ -30,7 +30,7 @@ fn own_account(reading: &Reading) -> Account {
     for (gauge, value) in [
         (Gauge::LiveHeap, census.live_heap),
         (Gauge::FreeHeap, census.free_heap),
-        (Gauge::FreeInThreadArenas, census.free_in_thread_arenas),
+        (Gauge::StrandedFree, census.stranded_free()),
         (Gauge::PythonObjects, census.python_objects.iter().sum()),
         (Gauge::FreePython, census.free_python),
         (Gauge::Mappings, census.other),

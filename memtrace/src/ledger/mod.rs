@@ -20,6 +20,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(150);
 /// Until there are enough rounds for a verdict the survey takes half of a core, and then a tenth.
 const EAGER_ROUNDS: u32 = 48;
 const PAUSE_FACTOR: u32 = 9;
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// A process to survey.
 #[derive(Clone)]
@@ -52,11 +53,10 @@ struct Shared {
     step: AtomicU64,
 }
 
-/// The thread ends soon after this is dropped.
 pub struct Surveyor {
     shared: Arc<Shared>,
     rounds: Receiver<Round>,
-    _keep_going: Sender<()>,
+    keep_going: Sender<()>,
 }
 
 impl Surveyor {
@@ -71,11 +71,12 @@ impl Surveyor {
                 let _ = sender.send(survey(&ours, start));
                 let pause = began.elapsed() * if number < EAGER_ROUNDS.into() { 1 } else { PAUSE_FACTOR };
                 if stop.recv_timeout(pause.max(SHORTEST_PAUSE)) != Err(RecvTimeoutError::Timeout) {
+                    let _ = sender.send(survey(&ours, start));
                     break;
                 }
             }
         });
-        Self { shared, rounds, _keep_going: keep_going }
+        Self { shared, rounds, keep_going }
     }
 
     pub fn set_step(&self, step: u64) {
@@ -86,6 +87,13 @@ impl Surveyor {
         if let Ok(mut current) = self.shared.subjects.lock() {
             *current = subjects;
         }
+    }
+
+    /// Takes a last round, and returns all that have not been fetched.
+    pub fn finish(self) -> Vec<Round> {
+        drop(self.keep_going);
+        // A read of a job that is thrashing can take very long, and the report must still come.
+        std::iter::from_fn(|| self.rounds.recv_timeout(LONGEST_WAIT).ok()).collect()
     }
 
     pub fn next_round(&self) -> Option<Round> {

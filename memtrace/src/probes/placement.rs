@@ -119,13 +119,8 @@ pub fn returns(binary: &Binary, function: &Range<u64>) -> Vec<u64> {
 
 /// The jumps by which `function` leaves through the PLT or GOT, where its `ret` cannot be found.
 pub fn imported_tail_calls(binary: &Binary, function: &[Instruction]) -> Vec<u64> {
-    let is_import = |jump: &Instruction| jump.code() == Code::Jmp_rm64 && jump.is_ip_rel_memory_operand();
-    let is_stub = |target: u64| {
-        let stub = binary.instructions(&(target..target.saturating_add(16)));
-        stub.iter().find(|instruction| instruction.code() != Code::Endbr64).is_some_and(is_import)
-    };
     let leaves = |jump: &&Instruction| {
-        is_import(jump) || (jump.is_jmp_near() && jump_target(jump).is_some_and(is_stub))
+        jump.flow_control() != FlowControl::ConditionalBranch && binary.import_slot(jump).is_some()
     };
     function.iter().filter(leaves).map(Instruction::ip).collect()
 }

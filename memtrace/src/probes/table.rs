@@ -150,8 +150,6 @@ pub const TABLE: &[Row] = &[
     new("_ZnamSt11align_val_t"),
     new("_ZnamRKSt9nothrow_t"),
     new("_ZnamSt11align_val_tRKSt9nothrow_t"),
-    // tcmalloc's `new` leaves through the PLT for this function when its thread's cache is empty.
-    new("_ZN8tcmalloc27allocate_full_cpp_throw_oomEm"),
     libc("realloc").frees(0).size(1),
     libc("reallocarray").frees(0).count(1).size(2).rare(),
     libc("malloc").size(0).with(flag::USES_THREAD_CACHE),

@@ -33,7 +33,7 @@ pub fn remedy(judgement: &Judgement) -> Option<&'static str> {
         {
             "An autograd graph is kept alive: call detach() on tensors that outlive their step."
         }
-        Outcome::Verdict(Verdict::Fragmentation) if judgement.is_in_thread_arenas => {
+        Outcome::Verdict(Verdict::Fragmentation) if judgement.is_across_arenas => {
             "Free memory is stranded in the arenas of threads: start the job with MALLOC_ARENA_MAX=1."
         }
         Outcome::Verdict(Verdict::Fragmentation) => {

@@ -13,6 +13,7 @@ pub const PYTHON_CLASSES: usize = 32;
 const STORED_ZERO: f64 = (1u64 << 48) as f64;
 /// The sum runs between the lowest of this many rounds at each end, so that a step's own churn cancels.
 const ROUNDS_AT_AN_END: usize = 4;
+const SHARE_AT_AN_END: f64 = 0.02;
 const RECENT_SECONDS: f64 = 15.0;
 
 /// Only the changes of a gauge have a meaning.
@@ -31,7 +32,7 @@ pub enum Gauge {
     Processes,
     /// The kernel's own count of all rows but `File`.
     Unreclaimable,
-    FreeInThreadArenas,
+    StrandedFree,
     Threads,
     Descriptors,
     MajorFaults,
@@ -146,10 +147,20 @@ pub struct ProcessLedger {
 
 #[derive(Clone, Debug)]
 pub struct TypeGrowth {
-    pub name: String,
+    /// `None` for dead objects on the interpreter's free lists, which are bounded.
+    pub name: Option<String>,
     pub class: usize,
     pub gained: u64,
     pub between: (Moment, Moment),
+}
+
+impl TypeGrowth {
+    /// Objects a step, or a second.
+    pub fn rate(&self, by_steps: bool) -> f64 {
+        let (from, to) = self.between;
+        let span = if by_steps { (to.step - from.step) as f64 } else { to.seconds - from.seconds };
+        if span > 0.0 { self.gained as f64 / span } else { 0.0 }
+    }
 }
 
 impl ProcessLedger {
@@ -247,11 +258,18 @@ impl Ledger {
     /// How each gauge has changed over the watch.
     pub fn change(&self, has_ended: bool) -> Option<Account> {
         let lower = |a: &&Entry, b: &&Entry| a.account.total().total_cmp(&b.account.total());
-        let rounds = ROUNDS_AT_AN_END.min(self.timeline.buckets().len().div_ceil(8));
-        let first = self.earliest.iter().take(rounds).min_by(lower)?;
-        let mut change =
-            self.before_shutdown(has_ended).into_iter().rev().take(rounds).min_by(lower)?.account.clone();
-        change.add(&first.account, -1.0);
+        let reach = self.timeline.now().seconds * SHARE_AT_AN_END;
+        let lowest_near = |rounds: Vec<&Entry>| {
+            let end = rounds.first()?.moment.seconds;
+            let near = rounds
+                .into_iter()
+                .take(ROUNDS_AT_AN_END)
+                .filter(|it| (it.moment.seconds - end).abs() <= reach);
+            near.min_by(lower).map(|entry| entry.account.clone())
+        };
+        let first = lowest_near(self.earliest.iter().collect())?;
+        let mut change = lowest_near(self.before_shutdown(has_ended).into_iter().rev().collect())?;
+        change.add(&first, -1.0);
         Some(change)
     }
 }

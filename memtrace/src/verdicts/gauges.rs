@@ -4,12 +4,13 @@ use super::axis::{Axis, Stretch};
 use super::growth::{self, FEWEST_POINTS, Growth};
 use super::site::Judge;
 use super::{FALSE_ALARMS, Judgement, LEAST_LEAK_BYTES_AN_HOUR, Outcome, Verdict};
-use crate::series::{Basis, Gauge, Level, MemoryKind, Observation, ObservedStack, Series};
+use crate::series::{Basis, Gauge, Level, MemoryKind, Observation, ObservedStack, PYTHON_CLASSES, Series};
 
 const GAUGES_TESTED: f64 = 8.0;
 /// The census is noisier than the probes, so its growth must be larger to matter.
 const LEAST_BYTES: f64 = 1e6;
 const LEAST_PYTHON_BYTES: f64 = 128e3;
+const LEAST_COPIED_BYTES: f64 = 4e6;
 const LEAST_COUNT: f64 = 16.0;
 /// Free heap must grow this many times as fast as live heap to be a cause of its own.
 const FRAGMENTATION_FACTOR: f64 = 3.0;
@@ -68,6 +69,16 @@ impl<'a> Gauges<'a> {
 
     pub fn python_class_rate(&self, class: usize) -> f64 {
         self.late_slope(&self.curve([self.observation.ledger.python_class(class)]))
+    }
+
+    /// The bytes by which the interpreter's free lists grow, by size class.
+    pub fn dead_object_rates(&self) -> [f64; PYTHON_CLASSES] {
+        let mut rates = [0.0; PYTHON_CLASSES];
+        let types = self.observation.ledger.processes.values().flat_map(|process| &process.types);
+        for dead in types.filter(|growth| growth.name.is_none()) {
+            rates[dead.class] += dead.rate(self.axis.by_steps) * (dead.class + 1) as f64 * 16.0;
+        }
+        rates
     }
 
     /// Bytes a second in each third of the later half of the watch.
@@ -135,6 +146,7 @@ impl<'a> Gauges<'a> {
             let mut leak = self.judgement(Verdict::Leak, MemoryKind::Python, Gauge::PythonObjects, &rise);
             let is_named = |it: &&Judgement| it.is_leak() && it.memory == MemoryKind::Python;
             let named: f64 = judgements.iter().filter(is_named).map(|it| it.bytes_rate).sum();
+            let named = named + self.dead_object_rates().iter().sum::<f64>();
             if rise.rate > OVERHEAD_FACTOR * named {
                 leak.scale(1.0 - named / rise.rate);
                 add(leak, Basis::PoolFaults);
@@ -146,10 +158,11 @@ impl<'a> Gauges<'a> {
         {
             let mut judgement =
                 self.judgement(Verdict::Fragmentation, MemoryKind::Heap, Gauge::FreeHeap, &rise);
-            judgement.is_in_thread_arenas = self.rate(&[Gauge::FreeInThreadArenas]) > rise.rate / 2.0;
+            judgement.is_across_arenas = self.rate(&[Gauge::StrandedFree]) > rise.rate / 2.0;
             add(judgement, Basis::Ledger);
         }
-        if let Some(rise) = self.rise(&[Gauge::Copied], LEAST_BYTES) {
+        // A leak copies the shared free heap that it fills, which is no second cause.
+        if let Some(rise) = self.rise(&[Gauge::Copied], LEAST_COPIED_BYTES).filter(|rise| rise.rate > live) {
             add(
                 self.judgement(Verdict::CopyOnWrite, MemoryKind::Mapping, Gauge::Copied, &rise),
                 Basis::CopyFaults,

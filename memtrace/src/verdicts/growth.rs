@@ -43,7 +43,15 @@ impl Growth {
         let recent = self.recent_start(curve);
         let older_marks = self.marks.partition_point(|mark| *mark < recent);
         match &self.marks[older_marks.min(self.marks.len().saturating_sub(FEWEST_RISES))..] {
-            [first, .., last] => (curve.y[*last] - curve.y[*first]) / (curve.x(*last) - curve.x(*first)),
+            marks @ [first, .., last] => {
+                let gain = curve.y[*last] - curve.y[*first];
+                // Among many rises, one that outweighs the rest is something that was set up once.
+                let largest =
+                    marks.windows(2).map(|pair| curve.y[pair[1]] - curve.y[pair[0]]).fold(0.0, f64::max);
+                let one_off =
+                    if marks.len() > FEWEST_RISES + 1 && largest > gain / 2.0 { largest } else { 0.0 };
+                (gain - one_off) / (curve.x(*last) - curve.x(*first))
+            }
             _ => slope(curve.from(recent)),
         }
     }

@@ -32,7 +32,7 @@ pub enum Outcome {
     Turnover,
     /// It keeps growing, by too little to matter.
     Negligible,
-    /// It grows, in a framework's buffer that is known to have a bound.
+    /// It grows, in a buffer of the interpreter's or a framework's that is known to have a bound.
     Bounded,
 }
 
@@ -63,7 +63,7 @@ pub struct Judgement<'a> {
     pub floors: Vec<f64>,
     /// Python types and their rates.
     pub types: Vec<(String, f64)>,
-    pub is_in_thread_arenas: bool,
+    pub is_across_arenas: bool,
 }
 
 impl Verdict {
@@ -92,7 +92,7 @@ impl Judgement<'_> {
             test: None,
             floors: Vec::new(),
             types: Vec::new(),
-            is_in_thread_arenas: false,
+            is_across_arenas: false,
         }
     }
 

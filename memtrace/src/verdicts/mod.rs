@@ -77,7 +77,7 @@ fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<Ve
     }
     gauges.complete(&mut judgements, &judge, &hints);
     for judgement in judgements.iter_mut().filter(|it| it.is_leak() && it.memory == MemoryKind::Python) {
-        pools::name_types(judgement, observation);
+        pools::name_types(judgement, observation, gauges);
     }
     judgements.sort_by(|a, b| {
         let weight = |it: &Judgement| if it.needs_action() { it.bytes_rate } else { it.amount };

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use super::gauges::Gauges;
 use super::{Judgement, Outcome, sites};
-use crate::series::{Basis, MemoryKind, Observation, PYTHON_CLASSES};
+use crate::series::{MemoryKind, Observation, PYTHON_CLASSES};
 
 /// The census must show at least this share of what sites claim.
 const LEAST_SUPPORT: f64 = 0.6;
@@ -26,6 +26,7 @@ fn claims(judgement: &Judgement) -> ByClass {
 
 pub fn confirm(judgements: &mut [Judgement], gauges: &Gauges) {
     let room: ByClass = std::array::from_fn(|class| gauges.python_class_rate(class).max(0.0));
+    let dead = gauges.dead_object_rates();
     let on_the_heap = |judgement: &Judgement| {
         let is_twin = |it: &&Judgement| {
             it.memory == MemoryKind::Heap && sites::key(it.frames) == sites::key(judgement.frames)
@@ -47,8 +48,11 @@ pub fn confirm(judgements: &mut [Judgement], gauges: &Gauges) {
                 .map(|class| claims[class] * (room[class] / rivals[class].max(1e-9)).min(1.0));
             shares.sum::<f64>() >= LEAST_SUPPORT * judgement.bytes_rate
         };
+        let on_free_lists: f64 = claims.iter().zip(dead).map(|(claim, dead)| claim.min(dead)).sum();
         if !gauges.are_enough() {
             judgement.outcome = Outcome::Undecided;
+        } else if on_free_lists >= LEAST_SUPPORT * judgement.bytes_rate {
+            judgement.outcome = Outcome::Bounded;
         } else if heap == Some(Outcome::Turnover) || !is_supported(&claims) {
             judgement.outcome = Outcome::Turnover;
         } else if !is_supported(&all_claims) && heap != Some(judgement.outcome) {
@@ -59,20 +63,19 @@ pub fn confirm(judgements: &mut [Judgement], gauges: &Gauges) {
 }
 
 /// The types whose number grows, in the sizes that the judgement's blocks have.
-pub fn name_types(judgement: &mut Judgement, observation: &Observation) {
+pub fn name_types(judgement: &mut Judgement, observation: &Observation, gauges: &Gauges) {
     let claims = claims(judgement);
-    let has_sizes = judgement.basis == Basis::Blocks;
+    let largest_claim = claims.iter().copied().fold(0.0, f64::max);
+    // Of a size that mostly grows elsewhere, the types say nothing about this site.
+    let is_its = |class: usize| {
+        claims[class] >= largest_claim.min(gauges.python_class_rate(class) / 2.0).max(largest_claim / 50.0)
+    };
+    let own_classes: Vec<bool> = (0..PYTHON_CLASSES).map(is_its).collect();
     let mut rates: BTreeMap<&str, f64> = BTreeMap::new();
     let ledgers = judgement.processes().filter_map(|process| observation.ledger.processes.get(&process));
     for growth in ledgers.flat_map(|ledger| &ledger.types) {
-        let (from, to) = growth.between;
-        let span = if observation.clock.is_some() {
-            (to.step - from.step) as f64
-        } else {
-            to.seconds - from.seconds
-        };
-        if span > 0.0 && (!has_sizes || claims[growth.class] >= judgement.bytes_rate / 20.0) {
-            *rates.entry(&growth.name).or_default() += growth.gained as f64 / span;
+        if let Some(name) = growth.name.as_ref().filter(|_| own_classes[growth.class]) {
+            *rates.entry(name).or_default() += growth.rate(observation.clock.is_some());
         }
     }
     let mut rates: Vec<(String, f64)> =

@@ -360,3 +360,19 @@ fn a_flat_job_that_keeps_faulting_at_its_limit_is_crawling() {
         assert_eq!(judge(&watch.observation).outlook.unwrap().crawling, is_crawling);
     }
 }
+
+#[test]
+fn one_late_jump_does_not_make_a_trickle_a_leak() {
+    let mut watch = Watch::new(1000);
+    watch.add(1, 8, |step| 8.0 * step + if step > 800.0 { 1e7 } else { 0.0 });
+    assert_eq!(watch.outcomes(), [(1, Outcome::Negligible)]);
+}
+
+#[test]
+fn pytorchs_record_of_collectives_is_bounded() {
+    let mut watch = Watch::new(1000);
+    let recorder = Frame::placeholder("c10d::FlightRecorder<c10::Event>::record");
+    watch.add(1, 300, |step| 1300.0 * step).frames.push(Rc::new(recorder));
+    watch.add(1, 300, |step| 600.0 * step);
+    assert_eq!(watch.outcomes(), [(1, Outcome::Verdict(Verdict::Leak)), (1, Outcome::Bounded)]);
+}

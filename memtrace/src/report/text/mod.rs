@@ -198,7 +198,7 @@ impl Page<'_> {
             Reason::Bounded => (
                 Style::new(),
                 format!(
-                    "Still filling, not a leak: {site} gained {gain} in a bounded buffer of PyTorch's own"
+                    "Still filling, not a leak: {site} gained {gain} in a bounded buffer of Python's or PyTorch's own"
                 ),
             ),
             Reason::Negligible => (Style::new(), format!("Too little to matter: {site} gained {gain}")),
