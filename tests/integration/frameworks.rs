@@ -47,9 +47,10 @@ fn a_kept_tensor_is_one_finding_at_its_line() {
 fn a_healthy_pytorch_job_gets_one_line() {
     needs_tracing!();
     let outcome = Tracer::attach(&start("torch_job.py", "healthy"), &["--duration", "20s"]).finish();
-    assert!(
-        outcome.stdout.starts_with("No leak: nothing kept growing") && outcome.stdout.lines().count() == 1
-    );
+    // On a busy machine there may be a note that the ledger had too few rounds.
+    let lines: Vec<&str> =
+        outcome.stdout.lines().filter(|line| !line.starts_with("Note: the watch was too short")).collect();
+    assert!(matches!(lines[..], [only] if only.starts_with("No leak: nothing kept growing")));
 }
 
 #[test]

@@ -88,3 +88,15 @@ fn a_source_line_is_shown_only_if_the_jobs_user_may_read_it() {
     assert!(text.contains("the text of public.py") && !text.contains("the text of secret.py"));
     assert!(text.contains("secret.py:1") && text.contains("fifo.py:1"));
 }
+
+#[test]
+fn a_program_that_is_overwritten_gets_fresh_probes() {
+    needs_tracing!();
+    let first = Program::build(&["known_answer.c"], &["-static"]);
+    let second = Program::build(&["steps.c"], &["-static"]);
+    let script =
+        r#"echo ready; read line; (sleep 1; echo) | "$0" >/dev/null; cat "$1" > "$0"; echo | "$0" leak"#;
+    let job = Job::start(Command::new("sh").args(["-c", script]).args([&first.path, &second.path]));
+    Tracer::watch(&job, &["--steps", "500", "--step-on", STEP_LINES]).leak_in("steady_leak");
+    job.assert_goes_on();
+}

@@ -156,11 +156,17 @@ impl Thread {
         if Ids::current().process().is_none() {
             return;
         }
-        let mut thread = Self::zeroed();
-        thread.main_stack_top =
-            read::kernel_word(task_word(kernel().task_mm).wrapping_add(kernel().mm_start_stack));
-        if THREADS.insert(bpf_get_current_pid_tgid() as u32, &thread, 0).is_err() {
-            ring::count(counter::LOST_EVENTS, 1);
+        // The whole chain of calls has 512 bytes of stack, which leaves no room for one of these.
+        static BLANK: [u64; size_of::<Thread>() / 8] = [0; _];
+        // SAFETY: it has the size and alignment of a `Thread`, and all zeroes are a valid one.
+        let blank = unsafe { &*BLANK.as_ptr().cast::<Self>() };
+        let _ = THREADS.insert(bpf_get_current_pid_tgid() as u32, blank, 0);
+        match Self::known() {
+            Some(thread) => {
+                thread.main_stack_top =
+                    read::kernel_word(task_word(kernel().task_mm).wrapping_add(kernel().mm_start_stack));
+            }
+            None => ring::count(counter::LOST_EVENTS, 1),
         }
     }
 

@@ -6,6 +6,8 @@ use super::Block;
 use crate::series::{Basis, History, Level, MemoryKind, Sample};
 use crate::stacks::store::StackId;
 
+const LEAST_KEPT_BYTES: u64 = 32 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TrackId(u32);
 
@@ -35,6 +37,7 @@ pub struct Tracks {
     ids: FxHashMap<Owner, TrackId>,
     all: Vec<LiveTrack>,
     changed: Vec<TrackId>,
+    vacant: Vec<TrackId>,
     /// The time of the last sample. It wraps after 49 days.
     now_ms: u32,
 }
@@ -51,9 +54,27 @@ impl Tracks {
     pub fn find(&mut self, owner: Owner) -> TrackId {
         *self.ids.entry(owner).or_insert_with(|| {
             let outstanding = Level::default();
-            self.all.push(LiveTrack { owner, outstanding, resident: 0, has_changed: false, history: None });
-            TrackId(self.all.len() as u32 - 1)
+            let track = LiveTrack { owner, outstanding, resident: 0, has_changed: false, history: None };
+            match self.vacant.pop() {
+                Some(id) => {
+                    self.all[id.0 as usize] = track;
+                    id
+                }
+                None => {
+                    self.all.push(track);
+                    TrackId(self.all.len() as u32 - 1)
+                }
+            }
         })
+    }
+
+    /// Recycles the tracks of a process that has ended, except those that ever held much.
+    pub fn forget_small(&mut self, process: u32) {
+        for (_, id) in self.ids.extract_if(|owner, _| owner.process == process) {
+            let history = &mut self.all[id.0 as usize].history;
+            history.take_if(|history| history.peak_bytes < LEAST_KEPT_BYTES);
+            self.vacant.extend(history.is_none().then_some(id));
+        }
     }
 
     pub fn owner(&self, id: TrackId) -> Owner {

@@ -43,7 +43,7 @@ pub fn mapped_chunk(head: &[u64; 6]) -> Option<u64> {
 
 #[inline]
 fn size_of(header: u64) -> Option<u64> {
-    (header & (IS_MAPPED | 8) == 0 && header >= SMALLEST_CHUNK && header < 1 << 46).then_some(header & !7)
+    (header & (IS_MAPPED | 8) == 0 && (SMALLEST_CHUNK..1 << 46).contains(&header)).then_some(header & !7)
 }
 
 pub fn walk<I: Image>(region: &mut Region<I>, heap: Range<u64>, census: &mut Census) {

@@ -7,6 +7,7 @@ use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use memmap2::{Mmap, UncheckedAdvice};
 use object::read::elf::{ElfFile64, ProgramHeader};
@@ -28,6 +29,7 @@ pub struct Binary {
     pub eh_frame: Option<Section>,
     pub eh_frame_hdr: Option<Section>,
     file: File,
+    stamp: Option<(u64, SystemTime)>,
     bytes: Arc<Mmap>,
     code_segments: Vec<Segment>,
 }
@@ -95,9 +97,15 @@ impl Binary {
             eh_frame: section(".eh_frame"),
             eh_frame_hdr: section(".eh_frame_hdr"),
             code_segments,
+            stamp: stamp(&file),
             file,
             bytes,
         })
+    }
+
+    /// Whether the file was written over. Offsets from before would put probes in mid-instruction.
+    pub fn has_changed(&self) -> bool {
+        stamp(&self.file) != self.stamp
     }
 
     /// A path to this very file, whatever namespace it lies in.
@@ -157,6 +165,11 @@ impl Binary {
         let length = addresses.end.checked_sub(addresses.start)? as usize;
         self.bytes.get(self.file_offset(addresses.start)? as usize..)?.get(..length)
     }
+}
+
+fn stamp(file: &File) -> Option<(u64, SystemTime)> {
+    let metadata = file.metadata().ok()?;
+    Some((metadata.len(), metadata.modified().ok()?))
 }
 
 impl Section {

@@ -11,6 +11,7 @@ mod traced;
 mod upkeep;
 
 use std::os::fd::AsFd;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
@@ -72,7 +73,9 @@ pub struct Engine {
     books: Books,
     running: FxHashMap<Pid, Traced>,
     /// Every process of the watch, with its view of the file system.
-    processes: Vec<(ObservedProcess, Option<FileView>)>,
+    processes: Vec<(ObservedProcess, Option<Rc<FileView>>)>,
+    views: Vec<Rc<FileView>>,
+    events: u64,
     /// Children that are not traced yet, and when they were first seen.
     newborn: FxHashMap<Pid, f64>,
     native_stacks: Store<NativeFrame>,
@@ -107,6 +110,8 @@ impl Engine {
             books: Books::default(),
             running: FxHashMap::default(),
             processes: Vec::new(),
+            views: Vec::new(),
+            events: 0,
             newborn: FxHashMap::default(),
             native_stacks: Store::default(),
             python_stacks: Store::default(),
@@ -141,8 +146,9 @@ impl Engine {
         self.surveyor = Some(Surveyor::spawn(start, self.subjects()));
         loop {
             let is_due = self.steps.now() - self.last_upkeep >= UPKEEP_SECONDS;
-            // Once the ring is empty, all events of the processes that had ended by now are in.
-            let ended = if is_due { self.ended_processes() } else { Vec::new() };
+            if is_due {
+                self.note_ended_processes();
+            }
             let is_last = !go_on(&|| self.status());
             let is_empty = self.drain(&mut ring);
             if is_last || self.has_enough_steps() {
@@ -150,7 +156,7 @@ impl Engine {
             }
             self.tick_by_time();
             if is_due {
-                self.upkeep(if is_empty { &ended } else { &[] });
+                self.upkeep(is_empty);
             }
             let is_time_up =
                 self.settings.duration.is_some_and(|most| self.steps.now() >= most.as_secs_f64());
@@ -171,6 +177,7 @@ impl Engine {
             let Some(record) = ring.next() else { return true };
             let Some((header, event)) = events::decode(&record) else { continue };
             let steps_before = self.steps.clock.steps();
+            self.events += 1;
             self.handle(header, event);
             if self.steps.clock.steps() != steps_before && self.has_enough_steps() {
                 break;

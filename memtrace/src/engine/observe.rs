@@ -50,7 +50,7 @@ impl Engine {
         );
         let mut namer = Namer::new(&self.catalogue, &names, &self.native_stacks, &self.python_stacks);
         let stacks = by_stack.into_iter().map(|(owner, tracks)| {
-            let frames = namer.frames(owner, self.processes[tracks[0].process].1.as_ref());
+            let frames = namer.frames(owner, self.processes[tracks[0].process].1.as_deref());
             ObservedStack { memory: owner.memory, basis: owner.basis, frames, tracks }
         });
         let stacks = stacks.collect();

@@ -27,6 +27,8 @@ pub struct Traced {
     /// Its stdout and stderr.
     pub output: [Lines; 2],
     pub may_have_new_children: bool,
+    /// How many events the watch had handled when it was first seen to have ended.
+    pub ended_at_event: Option<u64>,
     /// Probes hit so far.
     pub traps: u64,
     pub cpu_seconds_before: f64,

@@ -1,16 +1,18 @@
 //! Keeps the watch in step with the job: new children, new libraries, processes that end.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use memtrace_ebpf::settings::counter;
+use anyhow::{Result, bail, ensure};
+use memtrace_ebpf::event::{Header, RING_BYTES};
+use memtrace_ebpf::settings::{Process, counter};
 
 use super::Engine;
 use super::steps::is_clock;
 use super::traced::{Image, Traced};
 use crate::blocks::Blocks;
 use crate::clock::{StepSource, Ticker};
-use crate::probes::links::Exits;
+use crate::probes::links::{Exits, Links};
 use crate::series::ObservedProcess;
 use crate::stacks::python::Unsupported;
 use crate::target::modules::Module;
@@ -19,6 +21,7 @@ use crate::target::{Pid, Target, TargetError};
 
 /// Most children are gone by then, and a vfork child no longer shares its parent's memory.
 const CHILD_AGE_SECONDS: f64 = 0.1;
+const MOST_EVENTS_IN_RING: u64 = RING_BYTES as u64 / size_of::<Header>() as u64;
 const MEASURE_EVERY_SECONDS: f64 = 0.1;
 /// For all processes together, since a measurement holds the target's mmap lock.
 const MEASURE_FOR: Duration = Duration::from_millis(1);
@@ -32,8 +35,11 @@ impl Engine {
         let record = ObservedProcess { pid, parent: target.parent(), since, ..ObservedProcess::default() };
         let image = match self.new_image(&target) {
             Ok(image) => image,
-            Err(_) if target.has_ended() => return Ok(()),
-            Err(error) => bail!(TargetError::Unreadable(pid, error)),
+            Err(error) => {
+                self.kernel.stop_tracing(pid);
+                ensure!(target.has_ended(), TargetError::Unreadable(pid, error));
+                return Ok(());
+            }
         };
         let cpu_seconds = target.cpu_seconds().unwrap_or(0.0);
         let process = Traced {
@@ -44,6 +50,7 @@ impl Engine {
             output: Default::default(),
             may_have_new_children: true,
             traps: 0,
+            ended_at_event: None,
             cpu_seconds_before: cpu_seconds,
             cpu_seconds,
         };
@@ -61,6 +68,8 @@ impl Engine {
             Exits::RetInstructions
         };
         self.address_spaces += 1;
+        // From here on an exec is reported, so the memory that is opened next cannot go stale unnoticed.
+        self.kernel.trace(target.pid, Process { address_space: self.address_spaces, ..Process::default() });
         Image::new(target, self.address_spaces, exits)
     }
 
@@ -73,7 +82,10 @@ impl Engine {
         (record.command, record.rank) = (process.target.command(), process.target.rank());
         // A fork whose parent is not watched shares nothing with the job.
         record.traits.is_fork = process.target.is_fork() && has_parent;
-        *files = FileView::of(&process.target);
+        // Each view holds a descriptor, and workers come by the thousand.
+        let view = FileView::of(&process.target);
+        let same = self.views.iter().find(|known| Some(&***known) == view.as_ref()).cloned();
+        *files = same.or_else(|| view.map(Rc::new).inspect(|view| self.views.push(view.clone())));
         process.ticker.rank = record.rank.unwrap_or(0);
         process.may_have_new_children = true;
         // Events are on before the mappings are read, so that no library slips in between.
@@ -87,6 +99,7 @@ impl Engine {
         let Some(mut process) = self.running.remove(&pid) else { return };
         process.blocks.clear(&mut self.tracks);
         // Two links on one function would count each call twice, so the old ones close first.
+        process.image.links = Links::default();
         if let Ok(image) = self.new_image(&process.target) {
             process.image = image;
         }
@@ -164,20 +177,22 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn ended_processes(&self) -> Vec<Pid> {
-        self.running
-            .values()
-            .filter(|process| process.target.has_ended())
-            .map(|process| process.target.pid)
-            .collect()
+    pub(super) fn note_ended_processes(&mut self) {
+        for process in self.running.values_mut().filter(|process| process.target.has_ended()) {
+            process.ended_at_event.get_or_insert(self.events);
+        }
     }
 
-    pub(super) fn upkeep(&mut self, ended: &[Pid]) {
+    pub(super) fn upkeep(&mut self, is_ring_empty: bool) {
         let now = self.steps.now();
         self.count_losses();
         self.last_upkeep = now;
         self.follow_children(now, CHILD_AGE_SECONDS);
-        ended.iter().for_each(|pid| self.retire(*pid, now));
+        // All events of a process are in once the ring has been empty, or has turned over, since its end.
+        let is_complete = |event: u64| is_ring_empty || self.events - event > MOST_EVENTS_IN_RING;
+        let ended =
+            self.running.iter().filter(|(_, process)| process.ended_at_event.is_some_and(is_complete));
+        ended.map(|(pid, _)| *pid).collect::<Vec<_>>().into_iter().for_each(|pid| self.retire(pid, now));
         for pid in self.running.keys().copied().collect::<Vec<_>>() {
             self.refresh_modules(pid);
             self.connect_runtimes(pid);
@@ -197,7 +212,7 @@ impl Engine {
     pub(super) fn count_losses(&mut self) {
         let lost = self.kernel.counters.get(counter::LOST_EVENTS);
         if std::mem::replace(&mut self.quality.lost_events, lost) < lost {
-            self.timeline.mark_loss(self.last_upkeep);
+            self.timeline.mark_loss(self.last_upkeep..self.steps.now());
         }
     }
 
@@ -260,6 +275,7 @@ impl Engine {
             process.blocks.count_live(&mut self.tracks);
         } else {
             process.blocks.clear(&mut self.tracks);
+            self.tracks.forget_small(process.index() as u32);
         }
         // Closing waits for the kernel, and the ring would fill meanwhile.
         let links = process.image.links;

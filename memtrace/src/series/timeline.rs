@@ -1,5 +1,7 @@
 //! When samples were taken. Samples are kept in buckets, which widen as the watch goes on.
 
+use std::ops::Range;
+
 const MOST_BUCKETS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -28,6 +30,7 @@ pub struct Sample {
 pub struct Timeline {
     buckets: Vec<Bucket>,
     last: Option<Sample>,
+    lossy_until: Option<f64>,
 }
 
 impl Timeline {
@@ -42,13 +45,19 @@ impl Timeline {
         if sample.opens_bucket() {
             self.buckets.push(Bucket { start: moment, lost_events: false });
         }
+        if let Some(bucket) = self.buckets.last_mut() {
+            bucket.lost_events |= self.lossy_until.is_some();
+        }
+        self.lossy_until.take_if(|until| moment.seconds > *until);
         self.last = Some(sample);
         sample
     }
 
-    /// Marks all buckets from `since` on.
-    pub fn mark_loss(&mut self, since: f64) {
-        let first = self.buckets.partition_point(|bucket| bucket.start.seconds <= since).saturating_sub(1);
+    /// Marks the buckets of these seconds, also those whose samples are still waiting in the ring.
+    pub fn mark_loss(&mut self, seconds: Range<f64>) {
+        self.lossy_until = Some(seconds.end);
+        let first =
+            self.buckets.partition_point(|bucket| bucket.start.seconds <= seconds.start).saturating_sub(1);
         self.buckets[first..].iter_mut().for_each(|bucket| bucket.lost_events = true);
     }
 
@@ -72,5 +81,20 @@ impl Sample {
 
     pub fn opens_bucket(self) -> bool {
         self.bucket() << self.width == self.number
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loss_marks_the_samples_that_arrive_after_it_was_noticed() {
+        let mut timeline = Timeline::default();
+        timeline.add(Moment::default());
+        timeline.mark_loss(1.5..2.5);
+        (1..5).for_each(|step| _ = timeline.add(Moment { step, seconds: step as f64 }));
+        let marks: Vec<bool> = timeline.buckets().iter().map(|bucket| bucket.lost_events).collect();
+        assert_eq!(marks, [true, true, true, true, false]);
     }
 }

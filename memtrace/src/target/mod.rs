@@ -122,9 +122,15 @@ impl Target {
 
     /// Whether the CPU checks its return addresses, which a return probe changes.
     pub fn has_shadow_stack(&self) -> bool {
-        let status = std::fs::read(self.path("status")).unwrap_or_default();
-        (String::from_utf8_lossy(&status).lines())
-            .any(|line| line.starts_with("x86_Thread_features:") && line.contains("shstk"))
+        let text =
+            |file| String::from_utf8_lossy(&std::fs::read(self.path(file)).unwrap_or_default()).into_owned();
+        // A process that is starting gets it from the loader a moment later.
+        let will_have =
+            text("environ").split('\0').any(|it| it.starts_with("GLIBC_TUNABLES=") && it.contains("SHSTK"));
+        will_have
+            || text("status")
+                .lines()
+                .any(|line| line.starts_with("x86_Thread_features:") && line.contains("shstk"))
     }
 
     pub fn children(&self) -> Vec<Pid> {

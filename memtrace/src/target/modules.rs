@@ -62,7 +62,9 @@ impl Binaries {
 
     fn identify(&mut self, target: &Target, map: &MemoryMap, path: &str) -> Option<BinaryId> {
         let key = (map.dev, map.inode);
-        if let Some(known) = self.ids.get(&key) {
+        if let Some(known) =
+            self.ids.get(&key).filter(|known| known.is_none_or(|id| !self.get(id).has_changed()))
+        {
             return *known;
         }
         // The first reaches deleted files too, but needs CAP_SYS_ADMIN.

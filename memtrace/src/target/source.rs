@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
@@ -16,16 +17,27 @@ const LARGEST_SOURCE: u64 = 8 << 20;
 /// A process's view of the file system. It outlives the process.
 pub struct FileView {
     root: OwnedFd,
+    /// The mount namespace, and the root's device and inode.
+    root_identity: (PathBuf, u64, u64),
     working_folder: PathBuf,
     user: u32,
     group: u32,
     groups: Vec<u32>,
 }
 
+impl PartialEq for FileView {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.root_identity, &self.working_folder, self.user, self.group, &self.groups)
+            == (&other.root_identity, &other.working_folder, other.user, other.group, &other.groups)
+    }
+}
+
 impl FileView {
     pub fn of(target: &Target) -> Option<Self> {
         let status = target.proc.status().ok()?;
+        let root = std::fs::metadata(target.path("root")).ok()?;
         Some(Self {
+            root_identity: (std::fs::read_link(target.path("ns/mnt")).ok()?, root.dev(), root.ino()),
             root: open(target.path("root").as_str(), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).ok()?,
             working_folder: target.proc.cwd().unwrap_or_default(),
             user: status.fuid,

@@ -61,7 +61,8 @@ fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<Ve
     // A curve that has never fallen is no sample of a walk, and gives chance no further try.
     let tracks = sites.iter().flatten().flat_map(|stack| &stack.tracks);
     let walks = tracks.filter(|track| track.history.series.has_fallen()).count();
-    let judge = Judge { observation, axis: &axis, alpha: FALSE_ALARMS / (1 + walks) as f64 };
+    let judge =
+        Judge { observation, axis: &axis, alpha: FALSE_ALARMS / (1 + walks) as f64, only_survivors: false };
     let mut judgements: Vec<Judgement> = sites.iter().filter_map(|stacks| judge.site(stacks)).collect();
 
     judgements.sort_by(|a, b| b.bytes_rate.total_cmp(&a.bytes_rate));

@@ -4,7 +4,7 @@ use super::axis::{Axis, Curve, Point, Stretch};
 use super::growth::{self, FEWEST_POINTS, Growth};
 use super::statistics::p_mean_is_positive;
 use super::{Judgement, LEAST_NOTABLE_BYTES, Outcome, Verdict, shapes};
-use crate::series::{Level, Observation, ObservedStack, Series, Track};
+use crate::series::{Level, MemoryKind, Observation, ObservedStack, Series, Track};
 
 /// A process may spend this long on freeing everything before it ends.
 const SHUTDOWN_SECONDS: f64 = 10.0;
@@ -13,14 +13,13 @@ const REPORTED_FLOORS: usize = 32;
 const FEWEST_FAULTS: f64 = 3.0;
 const LEAST_SHARE_OF_FAULTS: f64 = 0.2;
 
+#[derive(Clone, Copy)]
 pub struct Judge<'a, 'b> {
     pub observation: &'a Observation,
     pub axis: &'b Axis<'a>,
     pub alpha: f64,
-}
-
-fn tracks<'a>(stacks: &[&'a ObservedStack]) -> Vec<&'a Track> {
-    stacks.iter().flat_map(|stack| &stack.tracks).collect()
+    /// Leave out the processes that ended, and those that came in the later half.
+    pub only_survivors: bool,
 }
 
 fn over<'c>(points: &'c [Point], y: &'c [f64]) -> Stretch<'c> {
@@ -32,8 +31,29 @@ impl<'a> Judge<'a, '_> {
         self.axis.curve(tracks.iter().map(|track| &track.history.series))
     }
 
+    fn is_survivor(&self, track: &Track) -> bool {
+        let process = &self.observation.processes[track.process];
+        process.until.is_none() && process.since < self.observation.seconds / 2.0
+    }
+
+    fn tracks(&self, stacks: &[&'a ObservedStack]) -> Vec<&'a Track> {
+        let all = stacks.iter().flat_map(|stack| &stack.tracks);
+        all.filter(|track| !self.only_survivors || self.is_survivor(track)).collect()
+    }
+
     pub fn site(&self, stacks: &[&'a ObservedStack]) -> Option<Judgement<'a>> {
-        let all = tracks(stacks);
+        let together = self.sum_of(stacks);
+        let tracks = self.tracks(stacks);
+        let survivors = tracks.iter().filter(|track| self.is_survivor(track)).count();
+        if together.as_ref().is_some_and(Judgement::is_leak) || survivors == 0 || survivors == tracks.len() {
+            return together;
+        }
+        // A process that ends takes its share with it, which must not hide that the others go on leaking.
+        Self { only_survivors: true, ..*self }.sum_of(stacks).filter(Judgement::is_leak).or(together)
+    }
+
+    fn sum_of(&self, stacks: &[&'a ObservedStack]) -> Option<Judgement<'a>> {
+        let all = self.tracks(stacks);
         let total = self.curve(&all);
         let points = self.points_of(&all, &total)?;
         let whole = over(points, &total.bytes);
@@ -79,7 +99,7 @@ impl<'a> Judge<'a, '_> {
             return None;
         }
         let grows = |stacks: &[&ObservedStack]| {
-            let curve = self.curve(&tracks(stacks));
+            let curve = self.curve(&self.tracks(stacks));
             growth::find(over(whole.points, &curve.bytes), self.alpha).map(|growth| (growth, curve))
         };
         let leaking: Vec<&ObservedStack> =
@@ -98,13 +118,14 @@ impl<'a> Judge<'a, '_> {
         let rate = |y: &[f64]| growth.rate(over(points, y));
         let mut judgement =
             self.describe(Outcome::Verdict(Verdict::Leak), stacks, points, growth.start, rate);
-        let curve = self.curve(&tracks(stacks));
+        let curve = self.curve(&self.tracks(stacks));
         judgement.set_growth(growth, over(points, &curve.bytes), self.observation);
         judgement.blocks_rate = rate(&curve.blocks);
         let middle = points[points.len() / 2].x;
         let asks_for_more =
             judgement.tracks.iter().any(|track| self.axis.x(track.history.last_rise) >= middle);
-        asks_for_more.then_some(judgement)
+        (asks_for_more || !matches!(judgement.memory, MemoryKind::Mapping | MemoryKind::Shared))
+            .then_some(judgement)
     }
 
     /// Divides growth that the ledger has shown among the sites whose page faults go with it.
@@ -114,7 +135,7 @@ impl<'a> Judge<'a, '_> {
         let gain =
             |y: &[f64]| y[y.len() / 2..].windows(2).map(|pair| (pair[1] - pair[0]).max(0.0)).sum::<f64>();
         let mut sites: Vec<_> =
-            hints.iter().map(|site| (site, gain(&self.curve(&tracks(site)).blocks))).collect();
+            hints.iter().map(|site| (site, gain(&self.curve(&self.tracks(site)).blocks))).collect();
         let all: f64 = sites.iter().map(|(_, faults)| faults).sum();
         sites.retain(|(_, faults)| *faults >= FEWEST_FAULTS.max(all * LEAST_SHARE_OF_FAULTS));
         if sites.is_empty() {
@@ -167,16 +188,17 @@ impl<'a> Judge<'a, '_> {
         weight: impl Fn(&[f64]) -> f64,
     ) -> Judgement<'a> {
         let weigh = |tracks: &[&Track]| weight(&self.curve(tracks).bytes);
-        let mut weighed: Vec<_> = stacks.iter().map(|stack| (*stack, weigh(&tracks(&[stack])))).collect();
+        let mut weighed: Vec<_> =
+            stacks.iter().map(|stack| (*stack, weigh(&self.tracks(&[stack])))).collect();
         weighed.sort_by(|a, b| b.1.total_cmp(&a.1));
         let fastest = weighed[0].0;
         weighed.retain(|(stack, weight)| *weight > 0.0 || std::ptr::eq(*stack, fastest));
-        let mut growing = tracks(&weighed.iter().map(|(stack, _)| *stack).collect::<Vec<_>>());
+        let mut growing = self.tracks(&weighed.iter().map(|(stack, _)| *stack).collect::<Vec<_>>());
         growing.sort_by_key(|track| track.process);
         let by_process = growing.chunk_by(|a, b| a.process == b.process);
         let shares: Vec<(usize, f64)> = by_process.map(|tracks| (tracks[0].process, weigh(tracks))).collect();
         let all_shares = shares.iter().map(|(_, share)| share).sum::<f64>().max(f64::MIN_POSITIVE);
-        let curve = self.curve(&tracks(stacks));
+        let curve = self.curve(&self.tracks(stacks));
         let largest = growing.iter().map(|track| track.history.peak_bytes).max().unwrap_or(0);
         let period =
             growing.iter().filter(|it| it.history.peak_bytes >= largest / 2).find_map(|it| self.period(it));

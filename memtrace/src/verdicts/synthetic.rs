@@ -269,7 +269,7 @@ fn blocks_that_replace_older_ones_are_no_leak() {
 fn growth_while_events_were_lost_is_undecided() {
     let mut watch = Watch::new(1000);
     watch.add(1, 8192, |step| 8192.0 * step);
-    watch.observation.timeline.mark_loss(1.0);
+    watch.observation.timeline.mark_loss(1.0..50.0);
     assert_eq!(watch.outcomes(), [(1, Outcome::Undecided)]);
 }
 
@@ -375,4 +375,18 @@ fn pytorchs_record_of_collectives_is_bounded() {
     watch.add(1, 300, |step| 1300.0 * step).frames.push(Rc::new(recorder));
     watch.add(1, 300, |step| 600.0 * step);
     assert_eq!(watch.outcomes(), [(1, Outcome::Verdict(Verdict::Leak)), (1, Outcome::Bounded)]);
+}
+
+#[test]
+fn a_leak_is_found_after_a_higher_peak_and_after_a_peer_has_ended() {
+    let mut watch = Watch::new(1000);
+    watch.add(1, 1000, |step| if step == 1.0 { 5e8 } else { 1e4 * step });
+    let ended = watch.history(1000, |step| if step < 800.0 { 2e4 * step } else { 0.0 });
+    watch.add(2, 1000, |step| 2e4 * step).tracks.push(Track {
+        process: 1,
+        outstanding: Level::default(),
+        history: ended,
+    });
+    watch.observation.processes.push(ObservedProcess { until: Some(40.0), ..Default::default() });
+    assert_eq!(watch.outcomes(), [2, 1].map(|line| (line, Outcome::Verdict(Verdict::Leak))));
 }

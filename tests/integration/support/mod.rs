@@ -31,7 +31,7 @@ pub fn can_trace() -> bool {
         assert!(std::env::var_os("CI").is_none(), "this machine cannot trace:\n{}", DOCTOR.stdout);
         let (test, why) = (std::thread::current(), DOCTOR.stdout.lines().last().unwrap_or_default());
         // `eprintln!` would be captured and never shown.
-        writeln!(std::io::stderr(), "SKIPPED {}: {why}", test.name().unwrap_or_default()).unwrap();
+        let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", test.name().unwrap_or_default());
     }
     DOCTOR.status == Some(0)
 }

@@ -62,7 +62,7 @@ impl Interpreter {
             };
             let place = self.code.place(memory, &self.layout, frame);
             // 3.13 runs `__init__` under a frame of its own making, which tracebacks hide too.
-            if !place.as_ref().is_some_and(|place| &*place.file == "__init__") {
+            if place.as_ref().is_none_or(|place| &*place.file != "__init__") {
                 frames.push(PythonFrame { place, is_entry });
             }
         }
