@@ -11,6 +11,7 @@ mod cli;
 mod clock;
 mod elf;
 mod engine;
+mod governor;
 mod ledger;
 mod probes;
 mod report;

@@ -1,8 +1,11 @@
 //! The tests and the linters.
 
-use anyhow::Result;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
+use crate::guest::{self, Guest};
 use crate::{ebpf, python, python_layouts, tools};
 
 const SYSTEM_PROGRAMS: [(&str, &str); 9] = [
@@ -17,7 +20,17 @@ const SYSTEM_PROGRAMS: [(&str, &str); 9] = [
     ("unshare", "util-linux"),
 ];
 
-pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
+/// Emulation is twenty times as slow, so by default the guests run only these.
+const GUEST_TESTS: [&str; 5] = [
+    "with_the_kernels_best_links",
+    "a_job_under_a_strict_seccomp_filter",
+    "probes_touch_only_the_target",
+    "bursts_name_each_leak",
+    "guest::",
+];
+
+/// Builds and fetches what the tests run, and returns the variables that tell them where it is.
+fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
     tools::system_programs(shell, &SYSTEM_PROGRAMS)?;
     cmd!(shell, "cargo build --release --locked").run()?;
     let mut programs = vec![("BINARY".to_owned(), tools::target_folder(shell).join("release/memtrace"))];
@@ -27,14 +40,62 @@ pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
     }
     programs.push(("PYTHON_CONDA".to_owned(), python::conda_interpreter(shell, "3.10")?));
     programs.push(("PYTHON_ML".to_owned(), python::environment(shell, "tests/requirements/ml.txt")?));
+    Ok(programs.into_iter().map(|(name, path)| (format!("MEMTRACE_TEST_{name}"), path)).collect())
+}
+
+pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
+    let variables = provide(shell)?;
     // Only the test programs run as root, so that no build output belongs to root.
     let runner = (!tools::sudo(shell)?.is_empty())
         .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo --preserve-env"));
     cmd!(shell, "cargo test --workspace --locked --no-fail-fast {arguments...}")
-        .envs(programs.into_iter().map(|(name, path)| (format!("MEMTRACE_TEST_{name}"), path)))
+        .envs(variables)
         .envs(runner)
         .run()?;
     Ok(())
+}
+
+pub fn test_in_guests(
+    shell: &Shell,
+    kernel: Option<String>,
+    command: Option<String>,
+    tests: &[String],
+) -> Result<()> {
+    let script = command.map_or_else(|| guest_script(shell, tests), Ok)?;
+    let versions = guest::KERNELS.map(|(version, _)| version);
+    let versions = versions.into_iter().filter(|version| kernel.as_ref().is_none_or(|it| it == version));
+    let guests =
+        versions.map(|version| Ok((version, Guest::fetch(shell, version)?))).collect::<Result<Vec<_>>>()?;
+    let outcomes: Vec<_> = std::thread::scope(|scope| {
+        let running = guests.iter().map(|(_, guest)| scope.spawn(|| guest.run(&Shell::new()?, &script)));
+        running.collect::<Vec<_>>().into_iter().map(|guest| guest.join()).collect()
+    });
+    let mut failed = Vec::new();
+    for ((version, _), outcome) in guests.iter().zip(outcomes) {
+        let (has_passed, output) = outcome.ok().context("the guest's thread panicked")??;
+        println!("=== Linux {version}{output}");
+        failed.extend((!has_passed).then_some(*version));
+    }
+    ensure!(failed.is_empty(), "it failed on Linux {}; see above", failed.join(" and "));
+    Ok(())
+}
+
+fn guest_script(shell: &Shell, tests: &[String]) -> Result<String> {
+    let quoted = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
+    let variables = provide(shell)?.into_iter().map(|(name, path)| format!("{name}={}", path.display()));
+    let built =
+        cmd!(shell, "cargo test --workspace --locked --no-run --message-format json-render-diagnostics")
+            .read()?;
+    let messages = built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    let program = (messages.filter(|message| message["target"]["name"] == "integration"))
+        .find_map(|message| Some(message["executable"].as_str()?.to_owned()))
+        .context("cargo built no integration tests")?;
+    let tests = if tests.is_empty() { GUEST_TESTS.map(str::to_owned).to_vec() } else { tests.to_vec() };
+    let words = (["env", "CI=true", "MEMTRACE_TEST_GUEST=true"].map(str::to_owned).into_iter())
+        .chain(variables)
+        .chain([program, "--include-ignored".into(), "--test-threads=1".into(), "--color=never".into()])
+        .chain(tests);
+    Ok(words.map(|word| quoted(&word)).collect::<Vec<_>>().join(" "))
 }
 
 pub fn lint(shell: &Shell) -> Result<()> {

@@ -42,13 +42,20 @@ impl<'a> Toolchain<'a> {
 
     fn cargo(&self, subcommand: &str) -> Result<Cmd<'a>> {
         let cargo_home = std::env::var_os("CARGO_HOME").map_or(tools::home()?.join(".cargo"), PathBuf::from);
-        let flags = [
+        let mut flags = vec![
             r#"--cfg=bpf_target_arch="x86_64""#.to_owned(),
             "-Ctarget-cpu=v3".to_owned(),
+            "-Cdebuginfo=2".to_owned(),
+            "-Clink-arg=--btf".to_owned(),
             format!("-Clinker={}", self.linker.display()),
-            format!("--remap-path-prefix={}=cargo", cargo_home.display()),
+            format!("--remap-path-prefix={}=project", self.shell.current_dir().display()),
             format!("--remap-path-prefix={}=library", self.library_source.display()),
         ];
+        // BTF names each source file, and a registry's folder is named after its host.
+        let registries = self.shell.read_dir(cargo_home.join("registry/src"))?;
+        flags.extend(
+            registries.iter().map(|folder| format!("--remap-path-prefix={}=crates", folder.display())),
+        );
         let target = tools::target_folder(self.shell).join("ebpf-build");
         Ok(cmd!(self.shell, "cargo {subcommand} --locked --package memtrace-ebpf --features programs")
             .args(["--profile=ebpf", "--target=bpfel-unknown-none", "-Zbuild-std=core"])
@@ -62,7 +69,7 @@ impl<'a> Toolchain<'a> {
     fn build(&self) -> Result<Vec<u8>> {
         self.cargo("build")?.run()?;
         let built = "ebpf-build/bpfel-unknown-none/ebpf/memtrace-programs";
-        Ok(self.shell.read_binary_file(tools::target_folder(self.shell).join(built))?)
+        without_dwarf(&self.shell.read_binary_file(tools::target_folder(self.shell).join(built))?)
     }
 
     pub fn update(&self) -> Result<()> {
@@ -116,6 +123,22 @@ fn linker(shell: &Shell, sysroot: &Path, folder: &Path) -> Result<PathBuf> {
         .env("LLVM_PREFIX", prefix)
         .run()?;
     Ok(linker)
+}
+
+/// BTF is made from DWARF, which is large and names this machine's folders.
+fn without_dwarf(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut file = object::build::elf::Builder::read(bytes)?;
+    for section in &mut file.sections {
+        section.delete = section.name.starts_with(b".debug") || section.name.starts_with(b".rel.debug");
+    }
+    file.delete_orphans();
+    // LLVM keeps the sections' names with the symbols', and the writer wants a table for each.
+    let names = file.sections.add();
+    (names.name, names.sh_type) = (".shstrtab".into(), object::elf::SHT_STRTAB);
+    names.data = object::build::elf::SectionData::SectionString;
+    let mut stripped = Vec::new();
+    file.write(&mut stripped)?;
+    Ok(stripped)
 }
 
 /// All that the loader uses. Mangled names are left out: their hashes depend on where the source lies.

@@ -3,6 +3,7 @@
 mod checks;
 mod demo;
 mod ebpf;
+mod guest;
 mod python;
 mod python_layouts;
 mod tools;
@@ -22,6 +23,17 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Run the integration tests on Debian's kernels, in an emulated guest
+    TestVm {
+        /// Only this kernel
+        #[arg(long, value_parser = guest::KERNELS.map(|(version, _)| version))]
+        kernel: Option<String>,
+        /// Run this shell command in place of the tests
+        #[arg(long, conflicts_with = "tests")]
+        command: Option<String>,
+        /// Parts of test names [default: the tests that depend on the kernel most]
+        tests: Vec<String>,
+    },
     /// Run rustfmt, clippy, ruff and mypy, and check that generated files match their sources
     Lint,
     /// Rebuild the committed eBPF object
@@ -36,6 +48,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo => demo::run(&shell),
         Task::Test { arguments } => checks::test(&shell, &arguments),
+        Task::TestVm { kernel, command, tests } => checks::test_in_guests(&shell, kernel, command, &tests),
         Task::Lint => checks::lint(&shell),
         Task::BuildEbpf => ebpf::Toolchain::fetch(&shell)?.update(),
         Task::PythonLayouts => python_layouts::update(&shell),

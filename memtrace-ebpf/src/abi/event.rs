@@ -9,8 +9,6 @@ pub const RING_BYTES: u32 = 32 << 20;
 pub mod kind {
     /// [`Call`](super::Call); the native stack.
     pub const ALLOCATE: u16 = 1;
-    /// As `ALLOCATE`, but sent as the call begins, so that it took one trap and not two.
-    pub const ALLOCATE_FORESEEN: u16 = 14;
     /// [`Release`](super::Release); the block's size by its header, or zero.
     pub const FREE: u16 = 2;
     /// As `FREE`, but the call may yet fail. `SETTLE` follows.
@@ -36,7 +34,7 @@ pub mod kind {
     /// [`Header`](super::Header): the process has mapped code from a file.
     pub const CODE_MAPPED: u16 = 13;
     /// [`Call`](super::Call), whose row is a [`fault`](super::fault); the native stack.
-    pub const FAULT: u16 = 15;
+    pub const FAULT: u16 = 14;
 }
 
 /// The rows of a `FAULT` event, as in [`Faults`](crate::settings::Faults).
@@ -54,6 +52,10 @@ pub mod mapping {
     /// By `mremap`: of the same kind as the range that it replaces.
     pub const MOVED: u16 = 3;
     pub const BREAK: u16 = 4;
+    /// Private, for a thread's stack.
+    pub const STACK: u16 = 5;
+    /// Private, and not yet to be touched.
+    pub const RESERVED: u16 = 6;
 }
 
 /// No native stack has this number.

@@ -8,6 +8,7 @@
 pub mod event;
 pub mod recipe;
 pub mod settings;
+pub mod size_class;
 pub mod stack_tree;
 
 /// The size of a page on x86-64.

@@ -37,6 +37,8 @@ pub mod flag {
     pub const POOLED_ONLY: u16 = 1 << 9;
     /// It never gets a return probe: an exception through one aborts the process.
     pub const MAY_THROW: u16 = 1 << 10;
+    /// The kernel single-steps the probed instruction.
+    pub const IS_STEPPED: u16 = 1 << 11;
 }
 
 pub const LARGEST_POOLED: u64 = 512;

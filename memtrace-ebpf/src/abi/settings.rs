@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::size_class;
+
 /// Facts about the running kernel. Rust eBPF has no CO-RE, so offsets come from BTF at start.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -27,6 +29,21 @@ pub struct Process {
     pub thread_cache_offset: u64,
     pub python: PythonWalk,
     pub faults: Faults,
+    pub sampling: Sampling,
+}
+
+/// Which allocations to send. All zeroes, while the allocators' probes stay on, mean every one.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Sampling {
+    /// Changes when a burst begins or ends, which voids the calls that are pending.
+    pub burst: u64,
+    /// Nonzero if only `sizes` of the heap are wanted, and Python objects only with `wants_objects`.
+    pub is_selective: u16,
+    pub wants_objects: u16,
+    /// Nonzero while even the stacks of mappings and page faults cost too much.
+    pub is_muted: u32,
+    pub sizes: size_class::Set,
 }
 
 pub const MOST_STRETCHES: usize = 8;
@@ -78,5 +95,8 @@ pub mod counter {
     /// Nanoseconds spent on identifying stacks, scaled up from a sample.
     pub const STACK_NANOSECONDS: u32 = 1;
     pub const SELF_TEST_HITS: u32 = 2;
-    pub const COUNT: u32 = 3;
+    /// Hits of probes on emulated instructions, and of return probes.
+    pub const TRAPS: u32 = 3;
+    pub const STEPPED_TRAPS: u32 = 4;
+    pub const COUNT: u32 = 5;
 }

@@ -7,10 +7,10 @@ use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_func_ip};
 use aya_ebpf::macros::{uprobe, uretprobe};
 use aya_ebpf::programs::{ProbeContext, RetProbeContext};
-use memtrace_ebpf::PAGE;
 use memtrace_ebpf::event::{Call, Caller, Release, kind};
 use memtrace_ebpf::recipe::{LARGEST_POOLED, NO_ARGUMENT, Recipe, flag, layer};
-use memtrace_ebpf::settings::counter;
+use memtrace_ebpf::settings::{Sampling, counter};
+use memtrace_ebpf::{PAGE, size_class};
 
 use crate::thread::{self, Ids, Pending, Thread};
 use crate::{read, ring};
@@ -75,11 +75,29 @@ impl Hit {
     }
 
     #[inline(always)]
+    fn count_trap(&self) {
+        ring::count(
+            if self.recipe.has(flag::IS_STEPPED) { counter::STEPPED_TRAPS } else { counter::TRAPS },
+            1,
+        );
+    }
+
+    #[inline(always)]
     fn send_release(&self, kind: u16, address: u64) {
         let has_header = self.recipe.has(flag::SIZE_HEADER);
         let size = if has_header { read::user_word(address.wrapping_sub(8)) & !0xf } else { 0 };
         let header = Ids::current().header(kind, self.recipe.row.into(), size.min(u32::MAX.into()) as u32);
         ring::send(Release { header, address });
+    }
+}
+
+#[inline(always)]
+fn is_wanted(sampling: &Sampling, recipe: Recipe, size: u64) -> bool {
+    match recipe.layer {
+        _ if sampling.is_selective == 0 => true,
+        layer::HEAP => sampling.sizes.contains(read::opaque(size_class::of_request(size) as u64) as usize),
+        layer::PYTHON => sampling.wants_objects != 0,
+        _ => true,
     }
 }
 
@@ -99,6 +117,7 @@ pub fn call_session(context: *mut c_void) -> u32 {
     if unsafe { bpf_get_func_ip(context) } == hit.registers.rip {
         return u32::from(enter(&hit, true) == Exit::NotNeeded);
     }
+    ring::count(counter::TRAPS, 1);
     end_call(&hit, &hit.caller_after_return());
     0
 }
@@ -110,7 +129,8 @@ enum Exit {
 }
 
 #[inline(always)]
-fn enter(hit: &Hit, may_foresee: bool) -> Exit {
+fn enter(hit: &Hit, may_skip_exit: bool) -> Exit {
+    hit.count_trap();
     let old_block = hit.argument(hit.recipe.old_block, 0);
     let size = hit.size();
     let goes_to_malloc = hit.recipe.has(flag::POOLED_ONLY) && size.wrapping_sub(1) >= LARGEST_POOLED;
@@ -121,8 +141,13 @@ fn enter(hit: &Hit, may_foresee: bool) -> Exit {
         return Exit::NotNeeded;
     }
     let ids = Ids::current();
-    let (Some(process), Some(thread)) = (ids.process(), Thread::current()) else { return Exit::NotNeeded };
-    let (kind, address, size) = if hit.recipe.has(flag::MARKS_STEP) {
+    let Some(process) = ids.process() else { return Exit::NotNeeded };
+    let is_allocation = !hit.recipe.has(flag::MARKS_STEP);
+    if may_skip_exit && is_allocation && old_block == 0 && !is_wanted(&process.sampling, hit.recipe, size) {
+        return Exit::NotNeeded;
+    }
+    let Some(thread) = Thread::in_burst(process) else { return Exit::NotNeeded };
+    let (kind, address, size) = if !is_allocation {
         (kind::STEP, 0, thread::now())
     } else {
         let pending = &thread.pending[usize::from(hit.recipe.layer) % layer::COUNT];
@@ -134,15 +159,15 @@ fn enter(hit: &Hit, may_foresee: bool) -> Exit {
             return Exit::NotNeeded;
         }
         let mut forecast = 0;
-        if may_foresee && hit.recipe.has(flag::USES_THREAD_CACHE) && process.thread_cache_offset != 0 {
+        if may_skip_exit && hit.recipe.has(flag::USES_THREAD_CACHE) && process.thread_cache_offset != 0 {
             let variable = thread.control_block().wrapping_add(process.thread_cache_offset);
             forecast = thread.cache.forecast(variable, size);
         }
         if forecast == 0 || !thread.cache.is_trusted() {
-            begin_call(hit, thread, size, forecast);
+            begin_call(hit, thread, &process.sampling, size, forecast);
             return Exit::Needed;
         }
-        (kind::ALLOCATE_FORESEEN, forecast, size)
+        (kind::ALLOCATE, forecast, size)
     };
     let call = Call { header: ids.header(kind, hit.recipe.row.into(), 0), address, size, python: 0 };
     thread.send_with_stacks(process, call, &hit.caller_before_return());
@@ -150,14 +175,16 @@ fn enter(hit: &Hit, may_foresee: bool) -> Exit {
 }
 
 #[inline(always)]
-fn begin_call(hit: &Hit, thread: &mut Thread, size: u64, forecast: u64) {
+fn begin_call(hit: &Hit, thread: &mut Thread, sampling: &Sampling, size: u64, forecast: u64) {
     let (recipe, slot) = (hit.recipe, hit.return_slot());
     let missed = &thread.pending[usize::from(recipe.layer) % layer::COUNT];
     if missed.slot != 0 && missed.old_block != 0 {
         // Taking its release as done can miss a block, but not invent a leak.
         ring::send(Ids::current().header(kind::SETTLE, 0, 1));
     }
-    let is_needed = recipe.layer != layer::HEAP || recipe.has(flag::EXITS_BY_RET);
+    // Only in bursts is a stack ever taken inside a call of the heap layer.
+    let is_needed =
+        recipe.layer != layer::HEAP || recipe.has(flag::EXITS_BY_RET) || sampling.is_selective != 0;
     let return_address = if is_needed { read::user_word(slot) } else { 0 };
     let (old_block, out_pointer) = (hit.argument(recipe.old_block, 0), hit.argument(recipe.out_pointer, 0));
     thread.pending[usize::from(recipe.layer) % layer::COUNT] = Pending {
@@ -179,6 +206,7 @@ fn begin_call(hit: &Hit, thread: &mut Thread, size: u64, forecast: u64) {
 #[uretprobe]
 pub fn call_return(context: RetProbeContext) -> u32 {
     let hit = Hit::new(&context);
+    ring::count(counter::TRAPS, 1);
     end_call(&hit, &hit.caller_after_return());
     0
 }
@@ -187,6 +215,7 @@ pub fn call_return(context: RetProbeContext) -> u32 {
 #[uprobe]
 pub fn call_ret(context: ProbeContext) -> u32 {
     let hit = Hit::new(&context);
+    ring::count(counter::STEPPED_TRAPS, 1);
     let Some(thread) = Thread::known() else { return 0 };
     let pending = &thread.pending[usize::from(hit.recipe.layer) % layer::COUNT];
     // Functions share their tails, so this may be the end of one that has a return probe.
@@ -224,6 +253,7 @@ fn end_call(hit: &Hit, caller: &Caller) {
     }
     if address != 0
         && let Some(process) = ids.process()
+        && is_wanted(&process.sampling, recipe, size)
     {
         let header = ids.header(kind::ALLOCATE, recipe.row.into(), 0);
         thread.send_with_stacks(process, Call { header, address, size, python: 0 }, caller);

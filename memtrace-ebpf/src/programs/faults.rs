@@ -39,8 +39,8 @@ pub fn page_fault_user(context: RawTracePointContext) -> i32 {
     // The unwinder looks one byte before a return address, and this one is the instruction itself.
     caller.ip += 1;
     if let Some(row) = wanted_as(&process.faults, address, error, &caller)
-        && let Some(thread) = Thread::current()
-        && !thread.is_in_allocator(caller.sp)
+        && let Some(thread) = Thread::in_burst(process)
+        && thread.reports_pages(process, caller.sp)
     {
         let call = Call { header: ids.header(kind::FAULT, row, 0), address, size: PAGE, python: 0 };
         thread.send_with_stacks(process, call, &caller);

@@ -3,6 +3,9 @@
 #![no_std]
 #![no_main]
 
+#[macro_use]
+mod global;
+
 mod calls;
 mod faults;
 mod lifecycle;

@@ -37,15 +37,28 @@ fn depth(thread: &mut Thread, sp: u64) -> u64 {
 }
 
 /// The number of the thread's native stack, or `COPIED_STACK`.
+#[unsafe(no_mangle)]
 #[inline(never)]
-pub fn identify(header: &Header, process: &Process, thread: &mut Thread, caller: &Caller) -> u32 {
+pub fn identify_native_stack(
+    header: &Header,
+    process: &Process,
+    thread: &mut Thread,
+    caller: &Caller,
+) -> u32 {
+    non_null!(header, process, caller; mut thread);
     let depth = depth(thread, caller.sp);
-    // Calls of the heap layer have no traced calls inside them.
-    let [gpu, python] = [layer::GPU, layer::PYTHON].map(|layer| &thread.pending[layer as usize]);
-    let outer = if gpu.slot != 0 { gpu } else { python };
+    let [gpu, heap, python] =
+        [layer::GPU, layer::HEAP, layer::PYTHON].map(|layer| &thread.pending[layer as usize]);
+    let outer = if gpu.slot != 0 {
+        gpu
+    } else if heap.slot >= caller.sp {
+        heap
+    } else {
+        python
+    };
     let root = root_key(process.address_space, caller.ip, depth, outer.return_address);
     match recognise(root, caller.sp) {
-        NO_STACK => copy(header, caller, outer, root, depth),
+        NO_STACK => copy_stack(header, caller, outer, root, depth),
         known => known,
     }
 }
@@ -68,8 +81,10 @@ fn recognise(mut key: u64, sp: u64) -> u32 {
     }
 }
 
-#[inline(always)]
-fn hash_of_slots(leaf: &Node, sp: u64) -> u64 {
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub fn hash_of_slots(leaf: &Node, sp: u64) -> u64 {
+    non_null!(leaf);
     let Some(near) = NEAR_STACK.get_ptr_mut(0) else { return 0 };
     let mut near_words = u64::from(leaf.near_words).min(NEAR_WORDS as u64);
     // SAFETY: `near_words` is within the buffer. The read fails over a page that was never touched.
@@ -95,8 +110,10 @@ fn hash_of_slots(leaf: &Node, sp: u64) -> u64 {
     hash
 }
 
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn copy(header: &Header, caller: &Caller, outer: &Pending, root_key: u64, depth: u64) -> u32 {
+pub fn copy_stack(header: &Header, caller: &Caller, outer: &Pending, root_key: u64, depth: u64) -> u32 {
+    non_null!(header, caller, outer);
     let head = StackCopy {
         header: Header { kind: kind::STACK_COPY, detail: 0, ..*header },
         caller: *caller,

@@ -37,13 +37,16 @@ pub fn send_vectors(header: &Header, vectors: u64, mut bytes: u64) {
     }
 }
 
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn send_piece(header: &Header, address: u64, bytes: u64) {
+pub fn send_piece(header: &Header, address: u64, bytes: u64) -> u32 {
+    non_null!(header);
     if bytes <= SHORT as u64 {
         send_in::<SHORT>(header, address, bytes);
     } else {
         send_in::<LONG>(header, address, bytes);
     }
+    0
 }
 
 #[inline(never)]

@@ -16,8 +16,10 @@ static SENT_PYTHON_STACKS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1 
 static FRAME_WINDOW: PerCpuArray<[u64; WINDOW_WORDS]> = PerCpuArray::with_max_entries(1, 0);
 
 /// The hash of the thread's Python frames, or zero. The frames themselves are sent once for each hash.
+#[unsafe(no_mangle)]
 #[inline(never)]
-pub fn identify(header: &Header, process: &Process, control_block: u64) -> u64 {
+pub fn identify_python_stack(header: &Header, process: &Process, control_block: u64) -> u64 {
+    non_null!(header, process);
     let walk = &process.python;
     if walk.frame_bytes == 0 {
         return 0;
@@ -59,19 +61,9 @@ struct Window<'a> {
 impl Window<'_> {
     #[inline(always)]
     fn fetch(&mut self, frame: u64) -> bool {
-        // What lies before the frame's own page may not be mapped.
-        let before = (frame % PAGE).min(self.walk.bytes_before_frame);
-        (self.start, self.last_frame) = (frame - before, frame);
-        let bytes =
-            (before + u64::from(self.walk.frame_bytes)).wrapping_sub(1) % (WINDOW_WORDS as u64 * 8) + 1;
-        // SAFETY: `bytes` is at most the size of `words`.
-        unsafe {
-            read::user_bytes(
-                self.words.cast(),
-                read::opaque(bytes).min(WINDOW_WORDS as u64 * 8) as u32,
-                self.start,
-            )
-        }
+        (self.start, self.last_frame) =
+            (fetch_window(frame, self.walk.bytes_before_frame, self.walk.frame_bytes.into()), frame);
+        self.start != 0
     }
 
     #[inline(always)]
@@ -80,6 +72,18 @@ impl Window<'_> {
         // SAFETY: the index is masked to the buffer.
         unsafe { (*self.words)[index % WINDOW_WORDS] }
     }
+}
+
+/// Returns the address of the window, or zero if it cannot be read.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub fn fetch_window(frame: u64, most_before: u64, frame_bytes: u64) -> u64 {
+    let Some(words) = FRAME_WINDOW.get_ptr_mut(0) else { return 0 };
+    // What lies before the frame's own page may not be mapped.
+    let before = (frame % PAGE).min(most_before);
+    let bytes = read::opaque(before + frame_bytes).min(WINDOW_WORDS as u64 * 8);
+    // SAFETY: `bytes` is at most the size of `words`.
+    if unsafe { read::user_bytes(words.cast(), bytes as u32, frame - before) } { frame - before } else { 0 }
 }
 
 /// Calls `visit` for each frame, and returns how many there were.
@@ -100,15 +104,19 @@ fn for_each_frame(walk: &PythonWalk, mut frame: u64, mut visit: impl FnMut(usize
     MAX_PYTHON_FRAMES
 }
 
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn hash_frames(walk: &PythonWalk, innermost: u64, mut hash: u64) -> u64 {
+pub fn hash_frames(walk: &PythonWalk, innermost: u64, mut hash: u64) -> u64 {
+    non_null!(walk);
     for_each_frame(walk, innermost, |_, frame| hash = mix(mix(hash, frame.code), frame.position));
     hash
 }
 
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn send_frames(header: &Header, walk: &PythonWalk, innermost: u64, salt: u64, hash: u64) {
-    let Some(mut record) = ring::reserve_spare(size_of::<PythonStack>(), true) else { return };
+pub fn send_frames(header: &Header, walk: &PythonWalk, innermost: u64, salt: u64, hash: u64) -> u32 {
+    non_null!(header, walk);
+    let Some(mut record) = ring::reserve_spare(size_of::<PythonStack>(), true) else { return 0 };
     // SAFETY: the record has this size and alignment, and any bytes are a valid value.
     let stack = unsafe { &mut *record.as_mut_ptr().cast::<PythonStack>() };
     let mut check = salt;
@@ -118,10 +126,12 @@ fn send_frames(header: &Header, walk: &PythonWalk, innermost: u64, salt: u64, ha
     });
     if check != hash {
         // One of the two walks was disturbed.
-        return record.discard(ring::QUIETLY);
+        record.discard(ring::QUIETLY);
+        return 0;
     }
     stack.header = Header { kind: kind::PYTHON_STACK, detail: count as u32, ..*header };
     stack.hash = hash;
     record.submit(ring::QUIETLY);
     let _ = SENT_PYTHON_STACKS.insert(hash, 0, 0);
+    count as u32
 }

@@ -20,6 +20,7 @@ const PROT_WRITE: u64 = 2;
 const PROT_EXEC: u64 = 4;
 const MAP_SHARED: u64 = 1;
 const MAP_ANONYMOUS: u64 = 0x20;
+const MAP_STACK: u64 = 0x2_0000;
 const MREMAP_DONTUNMAP: u64 = 4;
 const LOWEST_ERROR: u64 = -4095i64 as u64;
 
@@ -94,7 +95,7 @@ pub fn sys_exit(context: RawTracePointContext) -> i32 {
 
 #[inline(always)]
 fn mapping_changed(ids: Ids, process: &Process, number: u64, registers: Registers, result: u64) {
-    let Some(thread) = Thread::current() else { return };
+    let Some(thread) = Thread::in_burst(process) else { return };
     // A failed `brk` returns the old break, not an error.
     let succeeded = if number == BRK { result == register!(registers, rdi) } else { result < LOWEST_ERROR };
     if core::mem::take(&mut thread.unmapping) != 0 {
@@ -117,8 +118,7 @@ fn mapping_changed(ids: Ids, process: &Process, number: u64, registers: Register
         _ => return,
     };
     let caller = registers.caller();
-    // What an allocator maps is counted as the blocks that it hands out.
-    if !thread.is_in_allocator(caller.sp) {
+    if thread.reports_pages(process, caller.sp) {
         let call = Call { header: ids.header(kind::MAP, row, 0), address, size, python: 0 };
         thread.send_with_stacks(process, call, &caller);
     }
@@ -127,6 +127,8 @@ fn mapping_changed(ids: Ids, process: &Process, number: u64, registers: Register
 #[inline(always)]
 fn kind_of_mapping(protection: u64, flags: u64) -> u16 {
     match (flags & MAP_SHARED != 0, flags & MAP_ANONYMOUS != 0) {
+        (false, true) if flags & MAP_STACK != 0 => mapping::STACK,
+        (false, true) if protection == 0 => mapping::RESERVED,
         (false, true) => mapping::PRIVATE,
         (true, true) => mapping::SHARED,
         (true, false) if protection & PROT_WRITE != 0 => mapping::SHARED,

@@ -63,6 +63,8 @@ pub struct Thread {
     pub unmapping: u64,
     pub cache: ThreadCache,
     stacks_taken: u64,
+    /// The burst in which its pending calls began.
+    burst: u64,
 }
 
 /// A process and thread id, as user space numbers them.
@@ -151,6 +153,19 @@ impl Thread {
         })
     }
 
+    /// As `current`, without the calls whose exits were missed because their probes came off.
+    #[inline(always)]
+    pub fn in_burst(process: &Process) -> Option<&'static mut Self> {
+        let thread = Self::current()?;
+        if core::mem::replace(&mut thread.burst, process.sampling.burst) != thread.burst {
+            for layer in [layer::HEAP, layer::PYTHON] {
+                let pending = &mut thread.pending[layer as usize];
+                (pending.slot, pending.return_address) = (0, 0);
+            }
+        }
+        Some(thread)
+    }
+
     #[inline(never)]
     fn add() {
         if Ids::current().process().is_none() {
@@ -175,10 +190,16 @@ impl Thread {
         let _ = THREADS.remove(kernel_tid);
     }
 
-    /// Whether code at this stack pointer runs inside an allocator.
+    /// Whether to send a mapping or a page fault at this stack pointer. What an allocator maps is counted as
+    /// the blocks that it hands out, unless bursts see only a few of those.
     #[inline(always)]
-    pub fn is_in_allocator(&self, sp: u64) -> bool {
-        self.pending.iter().any(|call| call.slot >= sp && call.is_running())
+    pub fn reports_pages(&self, process: &Process, sp: u64) -> bool {
+        let is_inside = |call: &Pending| call.slot >= sp && call.is_running();
+        if process.sampling.is_selective == 0 {
+            !self.pending.iter().any(is_inside)
+        } else {
+            process.sampling.is_muted == 0 && !is_inside(&self.pending[layer::GPU as usize])
+        }
     }
 
     #[inline(always)]
@@ -195,8 +216,8 @@ impl Thread {
     pub fn send_with_stacks(&mut self, process: &Process, mut call: Call, caller: &Caller) {
         self.stacks_taken = self.stacks_taken.wrapping_add(1);
         let start = if self.stacks_taken.is_multiple_of(TIMING_SAMPLE) { now() } else { 0 };
-        call.header.detail = native_stack::identify(&call.header, process, self, caller);
-        call.python = python_stack::identify(&call.header, process, self.control_block());
+        call.header.detail = native_stack::identify_native_stack(&call.header, process, self, caller);
+        call.python = python_stack::identify_python_stack(&call.header, process, self.control_block());
         if start != 0 {
             ring::count(counter::STACK_NANOSECONDS, now().wrapping_sub(start).wrapping_mul(TIMING_SAMPLE));
         }

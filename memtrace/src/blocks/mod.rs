@@ -1,6 +1,7 @@
 //! The live blocks of each process, and how much of them each stack holds.
 
 mod ranges;
+mod survivors;
 mod tracks;
 
 use std::ops::Range;
@@ -8,8 +9,9 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use self::ranges::Ranges;
+pub use self::survivors::Survivors;
 pub use self::tracks::{Owner, TrackId, Tracks};
-use crate::series::{Level, MemoryKind, Sample, Series, SizeClass};
+use crate::series::{Bin, Level, MemoryKind, Sample, Series};
 
 #[derive(Clone, Copy, Debug)]
 struct Block {
@@ -36,7 +38,9 @@ pub struct Blocks {
     unsettled: FxHashMap<u32, Vec<Unsettled>>,
     /// What page faults have counted. Only the end of the process takes it back.
     faulted: FxHashMap<TrackId, Level>,
-    old_frees: FxHashMap<SizeClass, (Level, Series)>,
+    old_frees: FxHashMap<Bin, (Level, Series)>,
+    /// Of the heap, only the blocks that have a mapping to themselves are still followed.
+    is_sampled: bool,
 }
 
 impl Blocks {
@@ -85,8 +89,7 @@ impl Blocks {
 
     fn count_old_free(&mut self, memory: MemoryKind, chunk_bytes: u32) {
         if memory == MemoryKind::Heap {
-            let class =
-                if chunk_bytes == 0 { SizeClass::UNKNOWN } else { SizeClass::of_chunk(chunk_bytes.into()) };
+            let class = if chunk_bytes == 0 { Bin::FOREIGN } else { Bin::of_chunk(chunk_bytes.into()) };
             let (total, _) = self.old_frees.entry(class).or_default();
             *total = *total + Level::block(chunk_bytes.max(1).into());
         }
@@ -135,7 +138,13 @@ impl Blocks {
             }
             (Unsettled::Block { memory, chunk_bytes, .. }, true) => self.count_old_free(memory, chunk_bytes),
             (Unsettled::Block { .. }, false) => {}
-            (Unsettled::Range(cut), true) => return cut.commit(tracks),
+            (Unsettled::Range(cut), true) => {
+                let (bytes, track) = (cut.bytes, cut.commit(tracks));
+                if self.is_sampled && track.is_none() {
+                    self.count_old_free(MemoryKind::Heap, bytes.min(u32::MAX.into()) as u32);
+                }
+                return track;
+            }
             (Unsettled::Range(cut), false) => self.mapped.restore(cut, tracks),
         }
         None
@@ -156,7 +165,7 @@ impl Blocks {
         }
     }
 
-    pub fn old_frees(&self) -> Vec<(SizeClass, Series)> {
+    pub fn old_frees(&self) -> Vec<(Bin, Series)> {
         self.old_frees.iter().map(|(class, (_, series))| (*class, series.clone())).collect()
     }
 
@@ -167,6 +176,24 @@ impl Blocks {
             .flat_map(FxHashMap::values)
             .chain(self.mapped.blocks())
             .for_each(|block| tracks.count(block));
+    }
+
+    /// Lets go of the blocks whose releases will not be seen from now on. Their tracks stand still.
+    pub fn leave_to_bursts(&mut self, tracks: &mut Tracks) {
+        let tables = [&mut self.heap, &mut self.python].map(std::mem::take);
+        tables.iter().flat_map(FxHashMap::values).for_each(|block| tracks.count(block));
+        let is_followed = |it: &Unsettled| {
+            !matches!(it, Unsettled::Block { memory: MemoryKind::Heap | MemoryKind::Python, .. })
+        };
+        self.unsettled.retain(|_, releases| {
+            releases.retain(is_followed);
+            !releases.is_empty()
+        });
+        self.is_sampled = true;
+    }
+
+    pub fn live_count(&self) -> usize {
+        self.heap.len() + self.python.len()
     }
 
     /// For a process that has ended or runs a new program.

@@ -46,7 +46,12 @@ impl Owner {
     pub const NO_ROW: u16 = u16::MAX;
 
     fn is_mapping(&self) -> bool {
-        self.row == Self::NO_ROW && self.basis == Basis::Blocks
+        self.row == Self::NO_ROW && self.basis == Basis::Blocks && self.memory != MemoryKind::Heap
+    }
+
+    /// Whether its totals are right only while the allocators' probes stay on.
+    pub fn needs_every_call(&self) -> bool {
+        self.row != Self::NO_ROW && self.basis == Basis::Blocks && self.memory != MemoryKind::Gpu
     }
 }
 

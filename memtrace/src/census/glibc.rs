@@ -9,6 +9,7 @@ use memtrace_ebpf::PAGE;
 
 use super::Census;
 use super::region::{Image, Region};
+use crate::series::Bin;
 
 const PREVIOUS_IN_USE: u64 = 1;
 const IS_MAPPED: u64 = 2;
@@ -77,7 +78,12 @@ fn follow<I: Image>(region: &mut Region<I>, mut chunk: u64, end: u64, census: &m
         let Some(next_size) = size_of(header) else { return chunk };
         // A free chunk repeats its size at its end.
         let is_free = header & PREVIOUS_IN_USE == 0 && region.word(next) == Some(size);
-        *(if is_free { &mut census.free_heap } else { &mut census.live_heap }) += resident;
+        if is_free {
+            census.free_heap += resident;
+        } else {
+            census.live_heap += resident;
+            census.bins[Bin::of_chunk(size)] += size as i64 as f64;
+        }
         census.chunks += 1;
         (chunk, size) = (next, next_size);
     }

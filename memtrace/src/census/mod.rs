@@ -2,6 +2,7 @@
 //!
 //! The target keeps running, so anything read here may be torn. Only resident pages are ever read.
 
+mod fingerprint;
 mod glibc;
 mod pools;
 mod region;
@@ -14,12 +15,13 @@ use std::ops::Range;
 use memtrace_ebpf::PAGE;
 use rustc_hash::FxHashMap;
 
+pub use self::fingerprint::{Fingerprint, Home};
 pub use self::pools::Pool;
 pub use self::region::Image;
 use self::region::Region;
 pub use self::types::TypeCounts;
 use self::types::TypeReader;
-use crate::series::PYTHON_CLASSES;
+use crate::series::{Bin, Bins};
 
 /// Stretches of other memory are listed from this length on.
 const LEAST_LISTED_STRETCH: u64 = 4 << 20;
@@ -41,8 +43,8 @@ pub struct Census {
     /// The parts of `free_heap` in the arenas of threads, by the arena's address.
     free_by_arena: FxHashMap<u64, u64>,
     pub chunks: u64,
-    /// By size class.
-    pub python_objects: [u64; PYTHON_CLASSES],
+    /// Chunks count by their size here, resident or not.
+    pub bins: Bins,
     pub free_python: u64,
     pub other: u64,
     /// The large stretches among `other`, with their resident bytes.
@@ -72,6 +74,7 @@ pub fn take(image: &impl Image, areas: &[(Range<u64>, Area)], count_types: bool)
             Area::Data => census.other += region.resident(whole),
         }
     }
+    census.bins[Bin::FOREIGN] = census.other as f64;
     census.types = types.map(TypeReader::finish);
     image.is_alive().then_some(census)
 }
@@ -90,12 +93,13 @@ fn sort_pages<I: Image>(region: &mut Region<I>, census: &mut Census, mut types: 
             length
         } else if let Some(length) = glibc::mapped_chunk(&head).filter(|length| *length <= room) {
             census.live_heap += region.resident(page..page + length);
+            census.bins[Bin::of_chunk(length)] += length as f64;
             census.chunks += 1;
             length
         } else if let Some(pool) = Pool::parse(page, &head).filter(|pool| pool.bytes <= room) {
             let resident = region.resident(page..page + pool.bytes);
             let live = pool.live_bytes().min(resident);
-            census.python_objects[pool.class] += live;
+            census.bins[Bin::of_python_class(pool.class)] += live as f64;
             census.free_python += resident - live;
             types.iter_mut().for_each(|types| types.count(region, &pool));
             pool.bytes

@@ -54,9 +54,9 @@ pub struct WatchOptions {
     /// the job's stdout and stderr. A regex's capture group is the step's number.
     #[arg(long, value_name = "SOURCE", default_value = "auto")]
     pub step_on: StepSource,
-    /// The most that the job may be slowed, or full. This release keeps every probe on at any value
-    #[arg(long, value_name = "N%|full", value_parser = parse_overhead)]
-    pub overhead: Option<Overhead>,
+    /// The most that the job's steps may be slowed, or full to keep every probe on
+    #[arg(long, value_name = "N%|full", value_parser = parse_overhead, default_value = "5%", allow_hyphen_values = true)]
+    pub overhead: Overhead,
     /// Watch only the named processes
     #[arg(long)]
     pub no_children: bool,

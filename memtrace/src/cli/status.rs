@@ -26,12 +26,15 @@ impl StatusLine {
         });
         parts.extend((status.processes > 1).then(|| format!("{} processes", status.processes)));
         let held = status.outstanding;
-        parts.push(format!(
-            "{} held in {}",
-            bytes(held.bytes as f64),
-            counted(held.blocks as f64, "new block")
-        ));
-        parts.push(format!("{}k calls/s", number(status.calls as f64 / status.seconds.max(0.1) / 1e3)));
+        match status.bursts {
+            Some(0) => parts.push("nothing grows so far".into()),
+            Some(bursts) => parts.push(format!("looking into growth: {}", counted(bursts.into(), "burst"))),
+            None => parts.extend([
+                format!("{} held in {}", bytes(held.bytes as f64), counted(held.blocks as f64, "new block")),
+                format!("{}k calls/s", number(status.calls as f64 / status.seconds.max(0.1) / 1e3)),
+            ]),
+        }
+        parts.push(format!("{}% slower", number(100.0 * status.overhead)));
         parts.extend((status.lost_events > 0).then(|| format!("{} events lost", status.lost_events)));
         self.bar.set_message(parts.join(", "));
     }

@@ -57,7 +57,7 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
             () = signals.next() => stop.store(true, Ordering::Relaxed),
             Ok(()) = statuses.changed() => {
                 if !std::mem::replace(&mut has_begun, true) {
-                    announce(options);
+                    say("watching; Ctrl-C ends the watch and prints the report");
                 }
                 let status = *statuses.borrow();
                 status_line.iter().for_each(|line| line.show(&status));
@@ -78,13 +78,6 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
     })
 }
 
-fn announce(options: &WatchOptions) {
-    say("watching; Ctrl-C ends the watch and prints the report");
-    if options.overhead != Some(Overhead::Full) {
-        say("this release keeps every probe on, which can slow a job that allocates heavily up to 4x");
-    }
-}
-
 fn trace(
     job: Job,
     options: &WatchOptions,
@@ -94,6 +87,10 @@ fn trace(
 ) -> Result<(Report, Option<Child>)> {
     let settings = Settings {
         step_source: options.step_on.clone(),
+        budget: match options.overhead {
+            Overhead::Percent(percent) => Some(percent / 100.0),
+            Overhead::Full => None,
+        },
         follow_children: !options.no_children,
         allow_return_probes: !options.no_return_probes,
         duration: options.duration,

@@ -55,6 +55,7 @@ impl Clock {
             numbers: Numbers::default(),
             steps: 0,
             has_ticked: false,
+
             last_tick: 0.0,
             last_sample: f64::NEG_INFINITY,
             longest_step: 0.0,
@@ -113,6 +114,15 @@ impl Clock {
 
     pub fn steps(&self) -> u64 {
         self.steps
+    }
+
+    /// One, until a step has been seen.
+    pub fn usual_step_seconds(&self) -> f64 {
+        if self.step_times.is_empty() {
+            1.0
+        } else {
+            self.step_times.value_at_quantile(0.5).max(1) as f64 / 1e6
+        }
     }
 
     pub fn last_tick(&self) -> f64 {

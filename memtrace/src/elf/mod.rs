@@ -26,6 +26,8 @@ pub struct Binary {
     pub is_go: bool,
     /// Whether it names a dynamic loader.
     pub is_dynamic: bool,
+    /// Where its last segment lies, which ends with the variables that start as zeroes.
+    pub variables: Range<u64>,
     pub eh_frame: Option<Section>,
     pub eh_frame_hdr: Option<Section>,
     file: File,
@@ -87,6 +89,9 @@ impl Binary {
                 }
             })
             .collect();
+        let last = headers.clone().rfind(|header| header.p_type(LittleEndian) == object::elf::PT_LOAD);
+        let (start, size) =
+            last.map_or((0, 0), |header| (header.p_vaddr(LittleEndian), header.p_memsz(LittleEndian)));
         let go_sections = [".go.buildinfo", ".note.go.buildid", ".gopclntab"];
         let path = path.strip_suffix(" (deleted)").unwrap_or(path);
         Some(Self {
@@ -94,6 +99,7 @@ impl Binary {
             path: path.to_owned(),
             is_go: go_sections.iter().any(|name| elf.section_by_name(name).is_some()),
             is_dynamic: headers.clone().any(|header| header.p_type(LittleEndian) == object::elf::PT_INTERP),
+            variables: start..start.saturating_add(size),
             eh_frame: section(".eh_frame"),
             eh_frame_hdr: section(".eh_frame_hdr"),
             code_segments,

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
+use memtrace_ebpf::recipe::flag;
 use rustc_hash::FxHashMap;
 
-use crate::probes::plan::{Plan, plan};
+use crate::probes::plan::{Plan, PlannedFunction, plan};
+use crate::series::MemoryKind;
 use crate::stacks::python::{Runtime, Unsupported};
 use crate::target::Target;
 use crate::target::modules::{Binaries, BinaryId, Module};
@@ -44,6 +46,19 @@ impl Catalogue {
         })
     }
 
+    pub fn functions(&self, binary: BinaryId) -> &[PlannedFunction] {
+        self.entries.get(&binary).map_or(&[], |entry| &entry.plan)
+    }
+
+    pub fn heap_functions(&self, binary: BinaryId) -> impl Iterator<Item = &PlannedFunction> {
+        self.functions(binary).iter().filter(|function| function.row.memory() == Some(MemoryKind::Heap))
+    }
+
+    /// Whether it holds a heap allocator whose blocks the census cannot tell apart.
+    pub fn has_rival_heap(&self, binary: BinaryId) -> bool {
+        self.heap_functions(binary).any(|function| !function.entry.recipe.has(flag::SIZE_HEADER))
+    }
+
     pub fn runtime(&self, binary: BinaryId) -> Option<&Runtime> {
         self.entries.get(&binary)?.python.as_ref()?.as_ref().ok()
     }
@@ -55,7 +70,6 @@ impl Catalogue {
 
     /// The code from inside which a step marker does not count.
     pub fn nesting_code(&self, binary: BinaryId) -> impl Iterator<Item = &Range<u64>> {
-        let functions = self.entries.get(&binary).into_iter().flat_map(|entry| &entry.plan);
-        functions.filter_map(|function| function.nested_under.as_ref())
+        self.functions(binary).iter().filter_map(|function| function.nested_under.as_ref())
     }
 }

@@ -1,53 +1,83 @@
-//! Estimates by how much the probes slowed the job.
+//! What the watch has cost the job, the traps that no probe counts included.
 
-use std::ops::Add;
-
-use memtrace_ebpf::settings::counter;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Engine;
-use super::traced::Traced;
-use crate::probes::links::Exits;
+use crate::probes::meter::Meter;
+use crate::target::{Pid, Target};
 
-/// Sums over processes, each weighted by its traps, so that idle helpers do not dilute a busy rank.
-#[derive(Clone, Copy, Default)]
+/// A fork inherits its parent's breakpoints, and pays for them unseen. The busiest jobs lose this share.
+const STRAY_SHARE: f64 = 0.85;
+/// Putting probes on and taking them off holds a process's mmap lock for about this long.
+const SWITCHING_SECONDS: f64 = 0.002;
+
 pub struct Cost {
-    traps: f64,
-    trap_share: f64,
-    traps_a_second: f64,
+    pub meter: Meter,
+    /// What the meter cannot see.
+    unmetered: f64,
+    /// The children that were there before their parents' probes came on.
+    elders: FxHashSet<Pid>,
+    /// Forks under their parents' probes, with their CPU time so far.
+    strays: FxHashMap<Pid, (Target, f64)>,
+    /// Of the processes that have ended.
+    pub past_cpu_seconds: f64,
 }
 
-impl Add for Cost {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
+impl Cost {
+    pub fn new(meter: Meter) -> Self {
         Self {
-            traps: self.traps + other.traps,
-            trap_share: self.trap_share + other.trap_share,
-            traps_a_second: self.traps_a_second + other.traps_a_second,
+            meter,
+            unmetered: 0.0,
+            elders: Default::default(),
+            strays: Default::default(),
+            past_cpu_seconds: 0.0,
         }
+    }
+
+    pub fn spent(&self) -> f64 {
+        self.meter.spent() + self.unmetered
+    }
+
+    /// The meter's reading when `spent` has been spent.
+    pub fn metered(&self, spent: f64) -> f64 {
+        spent - self.unmetered
+    }
+
+    pub fn switch_on(&mut self, target: &Target) {
+        self.unmetered += SWITCHING_SECONDS;
+        self.elders.extend(target.children());
+    }
+
+    pub fn switch_off(&mut self) {
+        self.elders.clear();
+        self.strays.clear();
     }
 }
 
 impl Engine {
-    pub(super) fn cost_of(&self, process: &Traced, now: f64) -> Cost {
-        let features = self.kernel.features;
-        let trap_seconds = match process.image.exits {
-            Exits::ReturnProbes => features.trap_seconds,
-            // One trap in three is on a `ret`.
-            Exits::RetInstructions => (2.0 * features.trap_seconds + features.stepped_trap_seconds) / 3.0,
-        };
-        let watched = now - self.processes[process.index()].0.since;
-        let traps = process.traps as f64;
-        let rate = traps / watched.max(process.cpu_seconds - process.cpu_seconds_before).max(1e-3);
-        Cost { traps, trap_share: traps * rate * trap_seconds, traps_a_second: traps * rate }
+    pub(super) fn charge_strays(&mut self) {
+        let (cost, switchboard) = (&mut self.cost, &self.switchboard);
+        for parent in self.running.values_mut() {
+            if std::mem::take(&mut parent.has_forked) && switchboard.has(parent.target.pid) {
+                let new = parent.target.children().into_iter().filter(|child| !cost.elders.contains(child));
+                for child in new.filter_map(|child| Target::open(child).ok()) {
+                    cost.strays.entry(child.pid).or_insert((child, 0.0));
+                }
+            }
+        }
+        cost.strays.retain(|pid, (child, before)| {
+            let cpu_seconds = child.cpu_seconds().filter(|_| child.is_fork() && !switchboard.has(*pid));
+            cost.unmetered +=
+                cpu_seconds.map_or(0.0, |now| STRAY_SHARE * (now - std::mem::replace(before, now)));
+            cpu_seconds.is_some()
+        });
     }
 
+    /// Threads and ranks pay side by side, so the cost is set against their time together.
     pub(super) fn estimate_overhead(&self, now: f64) -> f64 {
-        let cost =
-            self.running.values().fold(self.past_cost, |sum, process| sum + self.cost_of(process, now));
-        let traps = cost.traps.max(1.0);
-        let stack_seconds_a_trap = self.kernel.counters.get(counter::STACK_NANOSECONDS) as f64 * 1e-9 / traps;
-        let share = ((cost.trap_share + cost.traps_a_second * stack_seconds_a_trap) / traps).min(0.95);
+        let running = self.running.values().map(|process| process.cpu_seconds - process.cpu_seconds_before);
+        let seconds = (self.cost.past_cpu_seconds + running.sum::<f64>()).max(now).max(1e-3);
+        let share = (self.cost.spent() / seconds).min(0.9);
         share / (1.0 - share)
     }
 }

@@ -1,12 +1,11 @@
 //! Applies each event to its process.
 
-use memtrace_ebpf::PAGE;
-use memtrace_ebpf::event::{COPIED_STACK, Call, Header, StackCopy, fault, mapping};
+use memtrace_ebpf::event::{COPIED_STACK, Call, Header, StackCopy};
 
 use super::Engine;
 use super::steps::is_clock;
 use crate::blocks::Owner;
-use crate::census::Pool;
+
 use crate::clock::StepSource;
 use crate::probes::events::Event;
 use crate::probes::table::{Role, Row, TABLE};
@@ -14,12 +13,8 @@ use crate::series::{Basis, MemoryKind};
 use crate::stacks::store::StackId;
 use crate::stacks::unwind::{NativeFrame, Words};
 
-/// pymalloc's arenas, up to CPython 3.9 and from 3.10 on.
-const ARENA_BYTES: [u64; 2] = [256 << 10, 1 << 20];
 /// Bounds the tables that are keyed by thread, in a job that keeps starting threads.
 const MOST_REMEMBERED_THREADS: usize = 1 << 16;
-
-const MOST_REMEMBERED_PAGES: usize = 1 << 20;
 
 fn memory_of(header: &Header) -> MemoryKind {
     TABLE.get(usize::from(header.row)).and_then(|row| row.memory()).unwrap_or(MemoryKind::Heap)
@@ -31,17 +26,23 @@ impl Engine {
         let Some(process) = self.running.get_mut(&header.pid) else { return };
         let (blocks, image) = (&mut process.blocks, &mut process.image);
         match event {
+            // A release that fails after all only costs the sample a block.
+            Event::Free(release) | Event::FreeBegins(release)
+                if self.bursts.since.is_some() && memory_of(header) != MemoryKind::Gpu =>
+            {
+                self.bursts.survivors.free(
+                    process.index() as u32,
+                    release.address,
+                    self.timeline.now().seconds,
+                );
+            }
             Event::Free(release) => {
-                process.traps += 1;
-                blocks.free(&mut self.tracks, memory_of(header), release.address, header.detail);
+                blocks.free(&mut self.tracks, memory_of(header), release.address, header.detail)
             }
             Event::FreeBegins(release) => {
                 blocks.begin_free(header.tid, memory_of(header), release.address, header.detail)
             }
-            Event::Allocate { call, traps } => {
-                process.traps += traps;
-                self.allocate(call);
-            }
+            Event::Allocate(call) => self.allocate(call),
             Event::Map(call) => self.map(call),
             Event::UnmapBegins(unmapped) => {
                 let range = unmapped.address..unmapped.address.saturating_add(unmapped.size);
@@ -75,7 +76,7 @@ impl Engine {
                         .insert(hash, self.python_stacks.intern(interpreter.frames(&image.memory, frames)));
                 }
             }
-            Event::Fork => process.may_have_new_children = true,
+            Event::Fork => (process.may_have_new_children, process.has_forked) = (true, true),
             Event::CodeMapped => image.modules_changed = true,
             Event::Exec => self.begin_after_exec(header.pid),
         }
@@ -106,7 +107,7 @@ impl Engine {
     }
 
     /// Who made a call, if its process is traced.
-    fn owner(&mut self, call: &Call, memory: MemoryKind, row: u16) -> Option<Owner> {
+    pub(super) fn owner(&mut self, call: &Call, memory: MemoryKind, row: u16) -> Option<Owner> {
         let process = self.running.get_mut(&call.header.pid)?;
         let native = match call.header.detail {
             COPIED_STACK => process.image.copied.remove(&call.header.tid).unwrap_or_default(),
@@ -123,55 +124,23 @@ impl Engine {
     fn allocate(&mut self, call: &Call) {
         let owner = self.owner(call, memory_of(&call.header), call.header.row);
         let Some((owner, process)) = owner.zip(self.running.get_mut(&call.header.pid)) else { return };
-        let track = self.tracks.find(owner);
         let bytes =
             if owner.memory == MemoryKind::Python { call.size.next_multiple_of(16) } else { call.size };
-        process.blocks.allocate(&mut self.tracks, owner.memory, call.address, bytes, track);
-    }
-
-    fn map(&mut self, call: &Call) {
-        let Some(mut owner) = self.owner(call, MemoryKind::Mapping, Owner::NO_ROW) else { return };
-        let is_arena = call.header.row == mapping::PRIVATE
-            && ARENA_BYTES.contains(&call.size)
-            && self.is_from_interpreter(owner.native);
-        let Some(process) = self.running.get_mut(&call.header.pid) else { return };
-        match call.header.row {
-            // An arena serves every line. The census counts what is in it.
-            _ if is_arena => return,
-            mapping::SHARED => owner.memory = MemoryKind::Shared,
-            mapping::FILE => owner.memory = MemoryKind::File,
-            mapping::MOVED => {
-                owner.memory = process.image.unmapped.remove(&call.header.tid).unwrap_or(owner.memory)
-            }
-            _ => {}
-        }
-        let track = self.tracks.find(owner);
-        process.blocks.map(&mut self.tracks, call.address..call.address.saturating_add(call.size), track);
-    }
-
-    fn fault(&mut self, call: &Call) {
-        let owner = self.owner(call, MemoryKind::Mapping, Owner::NO_ROW);
-        let Some((mut owner, process)) = owner.zip(self.running.get_mut(&call.header.pid)) else { return };
-        let (image, page) = (&mut process.image, call.address & !(PAGE - 1));
-        (owner.memory, owner.basis) = match call.header.row {
-            fault::COPY => (MemoryKind::Mapping, Basis::CopyFaults),
-            fault::FRESH => (MemoryKind::Mapping, Basis::FreshFaults),
-            _ if image.memory.read(page).and_then(|head| Pool::parse(page, &head)).is_none() => return,
-            _ => (MemoryKind::Python, Basis::PoolFaults),
-        };
-        if image.faulted_pages.len() >= MOST_REMEMBERED_PAGES {
-            image.faulted_pages.clear();
-        }
-        // An allocator gives pages back and takes them again, which is no growth.
-        if owner.basis == Basis::CopyFaults || image.faulted_pages.insert(page) {
+        if self.bursts.since.is_none() || !owner.needs_every_call() {
             let track = self.tracks.find(owner);
-            process.blocks.fault(&mut self.tracks, track, call.size);
+            return process.blocks.allocate(&mut self.tracks, owner.memory, call.address, bytes, track);
         }
-    }
-
-    fn is_from_interpreter(&self, stack: StackId) -> bool {
-        let caller_of_mmap = self.native_stacks.frames(stack).nth(1);
-        matches!(caller_of_mmap, Some(NativeFrame::Code(binary, _)) if self.catalogue.runtime(*binary).is_some())
+        let (survivors, now) = (&mut self.bursts.survivors, self.timeline.now());
+        survivors.free(owner.process, call.address, now.seconds);
+        if let Some(open) = &self.bursts.open {
+            survivors.catch(
+                Owner { basis: Basis::Survivors, ..owner },
+                call.address,
+                bytes,
+                now,
+                open.ticks.len() as u64,
+            );
+        }
     }
 
     fn mark_step(&mut self, call: &Call) {

@@ -1,8 +1,10 @@
 //! Drives one watch: takes the kernel's events and the passing time, and gives an [`Observation`].
 
+mod bursts;
 mod catalogue;
 mod cost;
 mod handle;
+mod mappings;
 mod naming;
 mod observe;
 mod steps;
@@ -17,15 +19,19 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, poll};
 use rustc_hash::FxHashMap;
 
+use self::bursts::Bursts;
 pub use self::catalogue::Catalogue;
+use self::cost::Cost;
 use self::steps::Steps;
 use self::traced::Traced;
 use crate::blocks::Tracks;
 use crate::clock::StepSource;
-use crate::ledger::Surveyor;
+use crate::governor::Phase;
 use crate::ledger::books::Books;
+use crate::ledger::{Pace, Surveyor};
 use crate::probes::events;
 use crate::probes::kernel::{Kernel, Ring};
+use crate::probes::switchboard::Switchboard;
 use crate::series::{Level, Observation, ObservedProcess, Quality, Timeline};
 use crate::stacks::known::KnownStacks;
 use crate::stacks::python::PythonFrame;
@@ -36,13 +42,17 @@ use crate::target::{Pid, Target};
 
 /// The ring holds about half a second of the busiest job's events.
 const POLL_MS: u8 = 5;
+const URGENT_POLL_MS: u8 = 1;
+const IDLE_POLL_MS: u8 = 20;
 const UPKEEP_SECONDS: f64 = 0.02;
 /// Upkeep gets its turn after this many events, even if more are waiting.
-const MOST_EVENTS_A_TURN: usize = 200_000;
+const MOST_EVENTS_A_TURN: usize = 20_000;
 
 #[derive(Clone)]
 pub struct Settings {
     pub step_source: StepSource,
+    /// The share by which the job may be slowed. Without one, every probe stays on.
+    pub budget: Option<f64>,
     pub follow_children: bool,
     pub allow_return_probes: bool,
     pub duration: Option<Duration>,
@@ -59,6 +69,9 @@ pub struct Status {
     pub calls: u64,
     pub outstanding: Level,
     pub lost_events: u64,
+    /// `None` while the allocators' probes stay on.
+    pub bursts: Option<u32>,
+    pub overhead: f64,
 }
 
 pub struct Engine {
@@ -86,12 +99,12 @@ pub struct Engine {
     unwind_cache: unwind::Cache,
     address_spaces: u64,
     quality: Quality,
-    /// The probe time and the running time of the processes that have ended.
-    past_cost: cost::Cost,
+    cost: Cost,
+    bursts: Bursts,
+    switchboard: Switchboard,
     notes: Vec<String>,
     last_upkeep: f64,
     last_measurement: f64,
-    closers: Vec<std::thread::JoinHandle<()>>,
 }
 
 impl Engine {
@@ -102,6 +115,10 @@ impl Engine {
                 _ => None,
             }),
             steps: Steps::new(&settings.step_source)?,
+            cost: Cost::new(kernel.meter()),
+            bursts: Bursts::new(settings.budget),
+            switchboard: Switchboard::new(settings.budget.map(|_| kernel.meter())),
+            quality: Quality { budget: settings.budget, ..Quality::default() },
             settings,
             kernel,
             timeline: Timeline::default(),
@@ -119,12 +136,10 @@ impl Engine {
             known_stacks: KnownStacks::default(),
             unwind_cache: unwind::Cache::default(),
             address_spaces: 0,
-            quality: Quality::default(),
-            past_cost: cost::Cost::default(),
+
             notes: Vec::new(),
             last_upkeep: 0.0,
             last_measurement: 0.0,
-            closers: Vec::new(),
         })
     }
 
@@ -138,12 +153,13 @@ impl Engine {
         // Libraries are read before the first probe is on, so that the ring does not fill meanwhile.
         targets.iter().for_each(|target| self.catalogue.prepare(target, self.settings.follow_children));
         self.steps.start();
+        self.govern(false);
         let start = Instant::now();
         for target in targets {
             self.adopt(target, 0.0)?;
         }
         self.adopt_descendants();
-        self.surveyor = Some(Surveyor::spawn(start, self.subjects()));
+        self.surveyor = Some(Surveyor::spawn(start, self.subjects(), Pace::within(self.settings.budget)));
         loop {
             let is_due = self.steps.now() - self.last_upkeep >= UPKEEP_SECONDS;
             if is_due {
@@ -155,6 +171,7 @@ impl Engine {
                 break;
             }
             self.tick_by_time();
+            self.govern(is_empty);
             if is_due {
                 self.upkeep(is_empty);
             }
@@ -164,7 +181,12 @@ impl Engine {
                 break;
             }
             if is_empty {
-                let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], POLL_MS);
+                let patience = match self.bursts.phase() {
+                    Phase::Continuous => POLL_MS,
+                    _ if self.bursts.is_urgent() => URGENT_POLL_MS,
+                    _ => IDLE_POLL_MS,
+                };
+                let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], patience);
             }
         }
         drop(ring);
@@ -198,6 +220,8 @@ impl Engine {
             calls: self.quality.stacks_taken,
             outstanding: self.tracks.total(),
             lost_events: self.quality.lost_events,
+            bursts: self.bursts.since.map(|_| self.quality.bursts),
+            overhead: self.estimate_overhead(self.steps.now()),
         }
     }
 

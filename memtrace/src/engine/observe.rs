@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::Engine;
 use super::naming::Namer;
-use crate::blocks::Owner;
+use crate::blocks::{Owner, Survivors, Tracks};
 use crate::ledger::Surveyor;
 use crate::probes::links::Links;
-use crate::series::{Observation, ObservedStack, Track, assign_roles};
+use crate::series::{Level, Observation, ObservedStack, Sampling, Track, assign_roles};
 use crate::stacks::symbols::Names;
 
 impl Engine {
@@ -15,6 +15,8 @@ impl Engine {
         let seconds = self.steps.now();
         self.count_losses();
         self.quality.estimated_overhead = self.estimate_overhead(seconds);
+        self.switchboard.close_later(self.switchboard.take(|_, _| true));
+        self.look_at_survivors(None);
         let mut links = Links::default();
         for (pid, process) in std::mem::take(&mut self.running) {
             self.kernel.stop_tracing(pid);
@@ -22,15 +24,16 @@ impl Engine {
             self.processes[process.index()].0.old_frees = process.blocks.old_frees();
             links.absorb(process.image.links);
         }
-        drop(links);
+        self.switchboard.close_all(links);
         self.surveyor
             .take()
             .into_iter()
             .flat_map(Surveyor::finish)
             .for_each(|round| self.books.enter(&round));
-        self.closers.drain(..).for_each(|closer| _ = closer.join());
+
         let clock = self.steps.clock.name(seconds);
         self.notes.extend(clock.is_none().then(|| self.explain_fallback()).flatten());
+        self.quality.probed_share = self.probed_share(clock.is_some(), seconds);
         if self.quality.lost_events > 0 {
             let lost = self.quality.lost_events;
             self.note(format!("{lost} events were lost, and growth at those times was not counted as evidence. Leave memtrace a free core."));
@@ -38,11 +41,11 @@ impl Engine {
         drop((self.kernel, self.known_stacks));
         self.catalogue.binaries.release_pages();
 
-        let mut by_stack: BTreeMap<Owner, Vec<Track>> = BTreeMap::new();
-        for (owner, outstanding, history) in self.tracks.into_histories() {
-            let track = Track { process: owner.process as usize, outstanding, history };
-            by_stack.entry(Owner { process: 0, ..owner }).or_default().push(track);
-        }
+        let bursts = std::mem::take(&mut self.bursts.survivors.bursts);
+        let sampling = self.bursts.since.map(|since| Sampling { since: since.seconds, bursts });
+        let is_exact = sampling.as_ref().is_none_or(|sampling| sampling.came_late(seconds));
+        let by_stack =
+            tracks_by_stack(self.tracks, Some(&self.bursts.survivors).filter(|_| !is_exact), seconds);
         let mut names = Names::default();
         names.resolve(
             by_stack.keys().flat_map(|owner| self.native_stacks.frames(owner.native)),
@@ -59,6 +62,7 @@ impl Engine {
         Observation {
             stacks,
             ledger: self.books.ledger,
+            sampling,
             timeline: self.timeline,
             clock: clock.map(str::to_owned),
             step_times: self.steps.clock.step_times().clone(),
@@ -68,4 +72,34 @@ impl Engine {
             notes: self.notes,
         }
     }
+}
+
+/// Where there are `survivors`, they stand in for the tracks that needed every call.
+fn tracks_by_stack(
+    tracks: Tracks,
+    survivors: Option<&Survivors>,
+    seconds: f64,
+) -> BTreeMap<Owner, Vec<Track>> {
+    let mut by_owner: BTreeMap<Owner, Track> = BTreeMap::new();
+    for (owner, survivor) in survivors.into_iter().flat_map(Survivors::iter) {
+        let track = by_owner.entry(owner).or_default();
+        let lifetime = survivor.died.unwrap_or(seconds) - survivor.born.seconds;
+        track.history.count_block(survivor.asked_bytes, (lifetime * 1e3) as u64);
+        track.survivors.push(*survivor);
+        if survivor.died.is_none() {
+            track.outstanding = track.outstanding + Level::block(survivor.asked_bytes);
+        }
+    }
+    let followed =
+        tracks.into_histories().filter(|(owner, ..)| survivors.is_none() || !owner.needs_every_call());
+    let followed = followed
+        .map(|(owner, outstanding, history)| (owner, Track { outstanding, history, ..Track::default() }));
+    let mut by_stack: BTreeMap<Owner, Vec<Track>> = BTreeMap::new();
+    for (owner, track) in followed.chain(by_owner) {
+        by_stack
+            .entry(Owner { process: 0, ..owner })
+            .or_default()
+            .push(Track { process: owner.process as usize, ..track });
+    }
+    by_stack
 }

@@ -66,6 +66,7 @@ impl Engine {
         if let Some(moment) = self.steps.clock.tick(ticker, name, number, seconds) {
             let waited = || self.settings.launched.elapsed().as_secs_f64();
             self.quality.first_step_after_seconds.get_or_insert_with(waited);
+            self.tick_in_burst(moment.step, seconds);
             self.sample(moment);
         }
     }

@@ -5,11 +5,14 @@ use std::ops::Range;
 use memtrace_ebpf::settings::{Faults, MOST_STRETCHES};
 
 use super::Engine;
+use crate::governor::Trend;
 use crate::ledger::{Reading, Subject};
 use crate::probes::plan;
+use crate::probes::switchboard::Group;
+use crate::series::Moment;
 use crate::stacks::python::pymalloc;
 use crate::target::Pid;
-use crate::target::modules::{mappings, module_at};
+use crate::target::modules::{Module, mappings, module_at};
 
 /// Pools are probed once their floor has set this many new highs, and gained this much.
 const POOL_HIGHS: u32 = 3;
@@ -25,6 +28,7 @@ const START_SECONDS: f64 = 30.0;
 pub struct Suspicions {
     pub faults: Faults,
     pub pools_grow: bool,
+    pub trend: Trend,
     last_step: u64,
     pool_readings: Vec<u64>,
     /// The first floor, the highest, and how often that was raised.
@@ -63,14 +67,25 @@ impl Suspicions {
     }
 }
 
+/// A program's own variables may hold a pool of its own, whose page faults are worth tracing.
+fn large_variables(module: &Module) -> Option<Range<u64>> {
+    let Range { start, end } = module.binary.variables;
+    (!module.is_main && end - start >= 1 << 20)
+        .then(|| start.wrapping_add(module.bias)..end.wrapping_add(module.bias))
+}
+
 impl Engine {
     pub(super) fn subjects(&self) -> Vec<Subject> {
+        let has_ticked = |process: &super::Traced| self.processes[process.index()].0.traits.has_ticked;
+        let any_ticks = self.running.values().any(has_ticked);
         let subjects = self.running.values().map(|process| Subject {
             pid: process.target.pid,
             process: process.index(),
             program: process.image.program,
             is_fork: self.processes[process.index()].0.traits.is_fork,
+            is_helper: any_ticks && !has_ticked(process),
             wants_types: process.image.suspicions.pools_grow,
+            variables: process.image.unwinder.modules().iter().filter_map(large_variables).collect(),
             memory: process.image.memory.clone(),
         });
         let mut subjects: Vec<Subject> = subjects.collect();
@@ -82,15 +97,16 @@ impl Engine {
         while let Some(round) = self.surveyor.as_ref().and_then(|surveyor| surveyor.next_round()) {
             self.books.enter(&round);
             let has_forks = round.readings.iter().any(|reading| reading.subject.is_fork);
-            round.readings.iter().for_each(|reading| self.follow_up(reading, round.moment.step, has_forks));
+            round.readings.iter().for_each(|reading| self.follow_up(reading, round.moment, has_forks));
+            self.aim();
         }
         if let Some(surveyor) = &self.surveyor {
             surveyor.set_subjects(self.subjects());
         }
     }
 
-    fn follow_up(&mut self, reading: &Reading, step: u64, has_forks: bool) {
-        let pid = reading.subject.pid;
+    fn follow_up(&mut self, reading: &Reading, moment: Moment, has_forks: bool) {
+        let (pid, step) = (reading.subject.pid, moment.step);
         let Some(process) =
             self.running.get_mut(&pid).filter(|it| it.image.program == reading.subject.program)
         else {
@@ -105,7 +121,10 @@ impl Engine {
         let counts = has_stepped || self.steps.clock.name(self.steps.now()).is_none();
         let is_starting = step == 0 && self.steps.clock.has_source && self.steps.now() < START_SECONDS;
         let must_probe =
-            counts && !is_starting && suspicions.note_pools(reading.census.python_objects.iter().sum());
+            counts && !is_starting && suspicions.note_pools(reading.census.bins.python_bytes() as u64);
+        if counts && !is_starting && self.settings.budget.is_some() {
+            suspicions.trend.add(moment, &reading.census.bins);
+        }
         let faults_changed = suspicions.faults != faults_before;
         if must_probe {
             self.probe_pools(pid);
@@ -129,13 +148,17 @@ impl Engine {
             .map(|it| it.inode);
         let data = maps.iter().filter(|map| Some(map.inode) == inode && map.perms.as_str() == "rw-p");
         let data: Vec<Range<u64>> = data.map(|map| map.address.0..map.address.1).collect();
-        let links = pymalloc::entries(&module, &image.memory, &data).and_then(|entries| {
-            let plan = plan::for_pymalloc(&module.binary, entries)?;
-            self.kernel.attacher.attach_plan(&plan, &module.binary.open_path(), pid, image.exits).ok()
-        });
-        match links {
-            Some(links) => image.links.absorb(links),
-            None => image.suspicions.faults.pool_code = [module.addresses.start, module.addresses.end],
+        let entries = pymalloc::entries(&module, &image.memory, &data);
+        let Some(plan) = entries.and_then(|entries| plan::for_pymalloc(&module.binary, entries)) else {
+            image.suspicions.faults.pool_code = [module.addresses.start, module.addresses.end];
+            return;
+        };
+        if self.bursts.since.is_none()
+            && let Ok(links) =
+                self.kernel.attacher.attach_plan(&plan, &module.binary.open_path(), pid, image.exits)
+        {
+            self.switchboard.add(pid, Group::Releases, links);
         }
+        image.pool_probes = Some((module, plan));
     }
 }

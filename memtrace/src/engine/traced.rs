@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use memtrace_ebpf::settings::Process;
+use memtrace_ebpf::settings::{Process, Sampling};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Catalogue;
@@ -11,13 +11,15 @@ use super::survey::Suspicions;
 use crate::blocks::Blocks;
 use crate::clock::{Lines, Ticker};
 use crate::probes::links::{Attacher, Exits, Links};
+use crate::probes::plan::{Plan, PlannedFunction};
+use crate::probes::switchboard::{Group, Switchboard};
 use crate::series::MemoryKind;
 use crate::stacks::python::{Interpreter, Unsupported};
 use crate::stacks::store::StackId;
 use crate::stacks::unwind::Unwinder;
-use crate::target::Target;
 use crate::target::memory::Memory;
 use crate::target::modules::{BinaryId, Module};
+use crate::target::{Pid, Target};
 
 pub struct Traced {
     pub target: Target,
@@ -29,8 +31,7 @@ pub struct Traced {
     pub may_have_new_children: bool,
     /// How many events the watch had handled when it was first seen to have ended.
     pub ended_at_event: Option<u64>,
-    /// Probes hit so far.
-    pub traps: u64,
+    pub has_forked: bool,
     pub cpu_seconds_before: f64,
     pub cpu_seconds: f64,
 }
@@ -54,7 +55,10 @@ pub struct Image {
     /// The kind of the mapping that each thread has just given up, for `mremap`.
     pub unmapped: FxHashMap<u32, MemoryKind>,
     pub exits: Exits,
+    /// The probes that stay on. The switchboard has the allocators'.
     pub links: Links,
+    /// The interpreter and pymalloc's functions, once its pools have grown.
+    pub pool_probes: Option<(Module, Plan)>,
     probed: Vec<BinaryId>,
 }
 
@@ -75,17 +79,19 @@ impl Image {
             unmapped: FxHashMap::default(),
             exits,
             links: Links::default(),
+            pool_probes: None,
             probed: Vec::new(),
         })
     }
 
-    pub fn settings(&self, wants_output: bool) -> Process {
+    pub fn settings(&self, wants_output: bool, sampling: Sampling) -> Process {
         let python = self.interpreter.as_ref().map(|interpreter| interpreter.walk).unwrap_or_default();
         Process {
             address_space: self.address_space,
             wants_output: wants_output.into(),
             thread_cache_offset: self.thread_cache_offset,
             faults: self.suspicions.faults,
+            sampling,
             python,
         }
     }
@@ -125,29 +131,75 @@ impl Traced {
         self.ticker.process
     }
 
-    /// Probes the modules that have none yet, and returns them.
+    /// By their index in the watch.
+    pub fn memories(running: &FxHashMap<Pid, Self>) -> FxHashMap<u32, &Memory> {
+        running.values().map(|process| (process.index() as u32, &*process.image.memory)).collect()
+    }
+
+    /// Probes the modules that have none yet, and returns them. Allocators are left to bursts unless `is_continuous`.
     pub fn probe_new_modules(
         &mut self,
         catalogue: &mut Catalogue,
         attacher: &mut Attacher,
+        switchboard: &Switchboard,
+        is_continuous: bool,
     ) -> Vec<(Module, io::Result<()>)> {
-        let image = &mut self.image;
+        let (image, pid) = (&mut self.image, self.target.pid);
         let modules = image.unwinder.modules();
         // Go moves its stacks, and crashes on a return address that it does not know.
         if image.exits == Exits::ReturnProbes && modules.iter().any(|module| module.binary.is_go) {
             (image.exits, image.links) = (Exits::RetInstructions, Links::default());
+            drop(switchboard.take(|owner, _| owner == pid));
             image.probed.clear();
         }
         let mut outcomes = Vec::new();
         for module in modules {
             if !image.probed.contains(&module.id) {
                 image.probed.push(module.id);
-                let plan = &catalogue.entry(module).plan;
-                let links =
-                    attacher.attach_plan(plan, &module.binary.open_path(), self.target.pid, image.exits);
-                outcomes.push((module.clone(), links.map(|links| image.links.absorb(links))));
+                let (plan, file) = (&catalogue.entry(module).plan, module.binary.open_path());
+                let (hot, cold): (Vec<_>, Vec<_>) = plan.iter().partition(|function| function.row.is_hot());
+                let mut outcome = attacher
+                    .attach_plan(cold, &file, pid, image.exits)
+                    .map(|links| image.links.absorb(links));
+                if is_continuous && !hot.is_empty() && outcome.is_ok() {
+                    let links = attacher.attach_plan(hot, &file, pid, image.exits);
+                    outcome = links.map(|links| switchboard.add(pid, Group::Releases, links));
+                }
+                outcomes.push((module.clone(), outcome));
             }
         }
         outcomes
+    }
+
+    /// Puts the probes of one burst on.
+    pub fn probe_allocators(
+        &self,
+        with_objects: bool,
+        catalogue: &Catalogue,
+        attacher: &mut Attacher,
+        switchboard: &Switchboard,
+    ) -> io::Result<()> {
+        let (image, pid) = (&self.image, self.target.pid);
+        let mut seen = FxHashSet::default();
+        let modules = image.unwinder.modules().iter().filter(|module| seen.insert(module.id));
+        let pools =
+            image.pool_probes.iter().filter(|_| with_objects).map(|(module, plan)| (module, &plan[..]));
+        for (module, plan) in modules.map(|module| (module, catalogue.functions(module.id))).chain(pools) {
+            // Perf links close one after another, and a tail must not wait for its turn.
+            let is_late =
+                |function: &&PlannedFunction| function.row.releases() || !attacher.uses_multi_links();
+            let (late, early): (Vec<_>, Vec<_>) =
+                plan.iter().filter(|function| function.row.is_hot()).partition(is_late);
+            for (group, functions) in [(Group::Releases, late), (Group::Allocations, early)] {
+                if !functions.is_empty() {
+                    switchboard.add(
+                        pid,
+                        group,
+                        attacher.attach_plan(functions, &module.binary.open_path(), pid, image.exits)?,
+                    );
+                }
+            }
+        }
+        Ok(())
     }
 }

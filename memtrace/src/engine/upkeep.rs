@@ -42,18 +42,23 @@ impl Engine {
             }
         };
         let cpu_seconds = target.cpu_seconds().unwrap_or(0.0);
-        let process = Traced {
+        let mut process = Traced {
             target,
             ticker: Ticker { rank: 0, process: self.processes.len() },
             blocks: Blocks::default(),
             image,
             output: Default::default(),
             may_have_new_children: true,
-            traps: 0,
+            has_forked: false,
             ended_at_event: None,
             cpu_seconds_before: cpu_seconds,
             cpu_seconds,
         };
+        if self.bursts.since.is_some() {
+            process.blocks.leave_to_bursts(&mut self.tracks);
+        } else {
+            self.cost.switch_on(&process.target);
+        }
         self.processes.push((record, None));
         self.running.insert(pid, process);
         self.begin_program(pid)
@@ -69,7 +74,8 @@ impl Engine {
         };
         self.address_spaces += 1;
         // From here on an exec is reported, so the memory that is opened next cannot go stale unnoticed.
-        self.kernel.trace(target.pid, Process { address_space: self.address_spaces, ..Process::default() });
+        let (address_space, sampling) = (self.address_spaces, self.bursts.sampling_of(target.pid));
+        self.kernel.trace(target.pid, Process { address_space, sampling, ..Process::default() });
         Image::new(target, self.address_spaces, exits)
     }
 
@@ -100,6 +106,8 @@ impl Engine {
         process.blocks.clear(&mut self.tracks);
         // Two links on one function would count each call twice, so the old ones close first.
         process.image.links = Links::default();
+        drop(self.switchboard.take(|owner, _| owner == pid));
+        self.bursts.survivors.clear(process.index() as u32, self.steps.now());
         if let Ok(image) = self.new_image(&process.target) {
             process.image = image;
         }
@@ -110,11 +118,12 @@ impl Engine {
     }
 
     pub(super) fn publish_settings(&mut self, pid: Pid) {
+        let sampling = self.bursts.sampling_of(pid);
         let wants_output = matches!(self.settings.step_source, StepSource::Output(_));
         if self
             .running
             .get(&pid)
-            .is_some_and(|process| !self.kernel.trace(pid, process.image.settings(wants_output)))
+            .is_some_and(|process| !self.kernel.trace(pid, process.image.settings(wants_output, sampling)))
         {
             self.note("the job has more processes than memtrace can trace; attach to a part of it.".into());
         }
@@ -162,7 +171,13 @@ impl Engine {
 
     fn probe_new_modules(&mut self, pid: Pid) -> Result<()> {
         let Some(process) = self.running.get_mut(&pid) else { return Ok(()) };
-        let outcomes = process.probe_new_modules(&mut self.catalogue, &mut self.kernel.attacher);
+        let is_continuous = self.bursts.since.is_none();
+        let outcomes = process.probe_new_modules(
+            &mut self.catalogue,
+            &mut self.kernel.attacher,
+            &self.switchboard,
+            is_continuous,
+        );
         if process.target.has_ended() {
             return Ok(());
         }
@@ -187,6 +202,7 @@ impl Engine {
         let now = self.steps.now();
         self.count_losses();
         self.last_upkeep = now;
+        self.charge_strays();
         self.follow_children(now, CHILD_AGE_SECONDS);
         // All events of a process are in once the ring has been empty, or has turned over, since its end.
         let is_complete = |event: u64| is_ring_empty || self.events - event > MOST_EVENTS_IN_RING;
@@ -205,7 +221,12 @@ impl Engine {
             self.measure_processes();
             self.take_rounds();
         }
-        self.closers.retain(|closer| !closer.is_finished());
+        if self.bursts.is_muted {
+            self.note(
+                "the job maps memory so often that some mappings went untraced, and their rates are too low."
+                    .into(),
+            );
+        }
         self.kernel.flush_log();
     }
 
@@ -250,7 +271,10 @@ impl Engine {
     }
 
     fn measure_processes(&mut self) {
-        let share = MEASURE_FOR / self.running.len().max(1) as u32;
+        let allowed =
+            MEASURE_FOR.mul_f64(self.settings.budget.map_or(1.0, |budget| (20.0 * budget).min(1.0)));
+        self.look_at_survivors(Some(Instant::now() + allowed));
+        let share = allowed / self.running.len().max(1) as u32;
         for Traced { target, ticker, blocks, image, cpu_seconds, .. } in self.running.values_mut() {
             *cpu_seconds = target.cpu_seconds().unwrap_or(*cpu_seconds);
             let traits = &mut self.processes[ticker.process].0.traits;
@@ -267,7 +291,8 @@ impl Engine {
     fn retire(&mut self, pid: Pid, now: f64) {
         let Some(mut process) = self.running.remove(&pid) else { return };
         self.kernel.stop_tracing(pid);
-        self.past_cost = self.past_cost + self.cost_of(&process, now);
+        self.cost.past_cpu_seconds += process.cpu_seconds - process.cpu_seconds_before;
+        self.bursts.survivors.clear(process.index() as u32, now);
         let (record, _) = &mut self.processes[process.index()];
         (record.until, record.old_frees) = (Some(now), process.blocks.old_frees());
         if self.running.is_empty() && self.newborn.is_empty() {
@@ -277,8 +302,7 @@ impl Engine {
             process.blocks.clear(&mut self.tracks);
             self.tracks.forget_small(process.index() as u32);
         }
-        // Closing waits for the kernel, and the ring would fill meanwhile.
-        let links = process.image.links;
-        self.closers.extend(std::thread::Builder::new().spawn(move || drop(links)));
+        process.image.links.absorb(self.switchboard.take(|owner, _| owner == pid));
+        self.switchboard.close_later(process.image.links);
     }
 }

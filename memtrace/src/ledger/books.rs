@@ -31,7 +31,7 @@ fn own_account(reading: &Reading) -> Account {
         (Gauge::LiveHeap, census.live_heap),
         (Gauge::FreeHeap, census.free_heap),
         (Gauge::StrandedFree, census.stranded_free()),
-        (Gauge::PythonObjects, census.python_objects.iter().sum()),
+        (Gauge::PythonObjects, census.bins.python_bytes() as u64),
         (Gauge::FreePython, census.free_python),
         (Gauge::Mappings, census.other),
         (Gauge::Threads, counters.threads),
@@ -40,7 +40,7 @@ fn own_account(reading: &Reading) -> Account {
     ] {
         account[gauge] = value as f64;
     }
-    account.python_classes = census.python_objects.map(|bytes| bytes as f64);
+    account.bins = census.bins.clone();
     account
 }
 

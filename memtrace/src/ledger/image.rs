@@ -25,7 +25,7 @@ static ZERO_FRAME: LazyLock<Option<u64>> = LazyLock::new(|| {
     Some(entry[0] & FRAME).filter(|frame| *frame != 0)
 });
 
-pub fn areas(maps: &[MemoryMap]) -> Vec<(Range<u64>, Area)> {
+pub fn areas(maps: &[MemoryMap], variables: &[Range<u64>]) -> Vec<(Range<u64>, Area)> {
     let area = |map: &MemoryMap| match &map.pathname {
         _ if !map.perms.contains(MMPermissions::PRIVATE | MMPermissions::READ) => None,
         _ if map.address.1 - map.address.0 > LARGEST_AREA => None,
@@ -44,7 +44,12 @@ pub fn areas(maps: &[MemoryMap]) -> Vec<(Range<u64>, Area)> {
         }
         continues
     });
-    areas
+    let split = |(range, area): (Range<u64>, Area)| {
+        let own = variables.iter().find(|it| area == Area::Anonymous && it.contains(&range.start));
+        let edge = own.map_or(range.start, |it| (it.end & !(PAGE - 1)).min(range.end));
+        [(range.start..edge, Area::Data), (edge..range.end, area)]
+    };
+    areas.into_iter().flat_map(split).filter(|(range, _)| !range.is_empty()).collect()
 }
 
 impl Image for Memory {

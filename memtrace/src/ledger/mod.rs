@@ -4,22 +4,28 @@ pub mod books;
 mod counters;
 mod image;
 mod limit;
+mod pace;
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::census::{self, Census};
+use rustc_hash::FxHashMap;
+
+pub use self::pace::Pace;
+use crate::census::{self, Census, Image};
 use crate::series::{Counters, Limit, Moment};
 use crate::target::Pid;
 use crate::target::memory::Memory;
 use crate::target::modules::mappings;
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(150);
-/// Until there are enough rounds for a verdict the survey takes half of a core, and then a tenth.
-const EAGER_ROUNDS: u32 = 48;
-const PAUSE_FACTOR: u32 = 9;
+/// A helper whose anonymous memory has moved by less than this keeps its census, for some rounds.
+const STILL_BYTES: u64 = 64 << 10;
+const MOST_REUSES: u32 = 7;
+/// Counting types triples the time of a census.
+const TYPES_EVERY: u64 = 8;
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// A process to survey.
@@ -31,7 +37,11 @@ pub struct Subject {
     /// Changes when it calls exec.
     pub program: u64,
     pub is_fork: bool,
+    /// Others do the steps.
+    pub is_helper: bool,
     pub wants_types: bool,
+    /// Its libraries' variables, which need not be searched for allocators.
+    pub variables: Vec<Range<u64>>,
     pub memory: Arc<Memory>,
 }
 
@@ -40,6 +50,9 @@ pub struct Reading {
     pub counters: Counters,
     pub census: Census,
 }
+
+/// By program: a helper's last census, its anonymous bytes then, and how often it has been reused.
+type Kept = FxHashMap<u64, (Census, u64, u32)>;
 
 pub struct Round {
     pub moment: Moment,
@@ -61,17 +74,18 @@ pub struct Surveyor {
 
 impl Surveyor {
     /// `start` is the beginning of the watch.
-    pub fn spawn(start: Instant, subjects: Vec<Subject>) -> Self {
+    pub fn spawn(start: Instant, subjects: Vec<Subject>, pace: Pace) -> Self {
         let shared = Arc::new(Shared { subjects: Mutex::new(subjects), ..Shared::default() });
         let ((sender, rounds), (keep_going, stop)) = (channel(), channel());
         let ours = shared.clone();
         std::thread::spawn(move || {
+            let mut kept = Kept::default();
             for number in 0u64.. {
                 let began = Instant::now();
-                let _ = sender.send(survey(&ours, start));
-                let pause = began.elapsed() * if number < EAGER_ROUNDS.into() { 1 } else { PAUSE_FACTOR };
-                if stop.recv_timeout(pause.max(SHORTEST_PAUSE)) != Err(RecvTimeoutError::Timeout) {
-                    let _ = sender.send(survey(&ours, start));
+                let _ = sender.send(survey(&ours, start, number % TYPES_EVERY == 0, &mut kept));
+                let pause = pace.pause(number, start.elapsed(), began.elapsed());
+                if stop.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
+                    let _ = sender.send(survey(&ours, start, true, &mut Kept::default()));
                     break;
                 }
             }
@@ -101,18 +115,36 @@ impl Surveyor {
     }
 }
 
-fn survey(shared: &Shared, start: Instant) -> Round {
-    let subjects = shared.subjects.lock().map(|subjects| subjects.clone()).unwrap_or_default();
+fn survey(shared: &Shared, start: Instant, with_types: bool, kept: &mut Kept) -> Round {
+    let mut subjects = shared.subjects.lock().map(|subjects| subjects.clone()).unwrap_or_default();
     let moment = Moment { step: shared.step.load(Ordering::Relaxed), seconds: start.elapsed().as_secs_f64() };
     let limit = subjects.first().and_then(|subject| limit::read(subject.pid));
-    Round { moment, limit, readings: subjects.into_iter().filter_map(read).collect() }
+    subjects.iter_mut().for_each(|subject| subject.wants_types &= with_types);
+    kept.retain(|program, _| subjects.iter().any(|subject| subject.program == *program));
+    Round {
+        moment,
+        limit,
+        readings: subjects.into_iter().filter_map(|subject| read(subject, kept)).collect(),
+    }
 }
 
-fn read(subject: Subject) -> Option<Reading> {
+fn read(subject: Subject, kept: &mut Kept) -> Option<Reading> {
     let began = Instant::now();
     let maps = mappings(subject.pid);
     let counters = counters::read(subject.pid, &maps)?;
-    let census = census::take(&*subject.memory, &image::areas(&maps), subject.wants_types)?;
+    if let Some((census, anonymous, reuses)) = kept.get_mut(&subject.program)
+        && subject.is_helper
+        && *reuses < MOST_REUSES
+        && anonymous.abs_diff(counters.anonymous) < STILL_BYTES
+    {
+        *reuses += 1;
+        return subject.memory.is_alive().then(|| Reading { census: census.clone(), subject, counters });
+    }
+    let census =
+        census::take(&*subject.memory, &image::areas(&maps, &subject.variables), subject.wants_types)?;
     log::debug!("pid {}: a census of {} chunks took {:?}", subject.pid, census.chunks, began.elapsed());
+    let (copy, ..) =
+        kept.entry(subject.program).insert_entry((census.clone(), counters.anonymous, 0)).into_mut();
+    copy.types = None;
     Some(Reading { subject, counters, census })
 }

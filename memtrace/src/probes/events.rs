@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use memtrace_ebpf::event::{Call, Header, Output, PythonFrame, PythonStack, Range, Release, StackCopy, kind};
 
 pub enum Event<'a> {
-    Allocate { call: &'a Call, traps: u64 },
+    Allocate(&'a Call),
     Free(&'a Release),
     FreeBegins(&'a Release),
     Settle { took_place: bool },
@@ -31,8 +31,7 @@ fn head_and_bytes<T: Pod>(record: &[u8], bytes: u32) -> Option<(&T, &[u8])> {
 pub fn decode(record: &[u8]) -> Option<(&Header, Event<'_>)> {
     let header: &Header = head(record)?;
     let event = match header.kind {
-        kind::ALLOCATE => Event::Allocate { call: head(record)?, traps: 2 },
-        kind::ALLOCATE_FORESEEN => Event::Allocate { call: head(record)?, traps: 1 },
+        kind::ALLOCATE => Event::Allocate(head(record)?),
         kind::FREE => Event::Free(head(record)?),
         kind::FREE_BEGINS => Event::FreeBegins(head(record)?),
         kind::SETTLE => Event::Settle { took_place: header.detail != 0 },

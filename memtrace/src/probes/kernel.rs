@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray, RingBuf};
 use aya::programs::RawTracePoint;
@@ -14,6 +15,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::features::{self, Features};
 use super::links::{Attacher, Program};
+use super::meter::Meter;
 use super::{btf, multi};
 use crate::target::Pid;
 
@@ -94,7 +96,7 @@ pub struct Kernel {
     pub attacher: Attacher,
     pub features: Features,
     pub sees_faults: bool,
-    pub counters: Counters,
+    pub counters: Arc<Counters>,
     pub stack_tree: StackTreeMap,
     processes: HashMap<MapData, u32, Plain<Process>>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
@@ -122,7 +124,7 @@ impl Kernel {
         let linked = allow_multi_links.then(|| multi::Linked::new(OBJECT, &ebpf)).transpose();
         let linked = linked.map_err(|error| no_maps(&error))?;
         let ring = take(&mut ebpf, "EVENTS").map_err(|error| no_maps(&error))?;
-        let counters = Counters(take(&mut ebpf, "COUNTERS").map_err(|error| no_maps(&error))?);
+        let counters = Arc::new(Counters(take(&mut ebpf, "COUNTERS").map_err(|error| no_maps(&error))?));
         let stack_tree = StackTreeMap(take(&mut ebpf, "STACK_TREE").map_err(|error| no_maps(&error))?);
         let processes = take(&mut ebpf, "PROCESSES").map_err(|error| no_maps(&error))?;
         let logger = EbpfLogger::init(&mut ebpf).ok();
@@ -136,6 +138,10 @@ impl Kernel {
         };
         attacher.load(Program::Entry).and_then(|()| attacher.load(exit)).map_err(no_uprobes)?;
         Ok((Self { attacher, features, sees_faults, counters, stack_tree, processes, logger }, ring))
+    }
+
+    pub fn meter(&self) -> Meter {
+        Meter { counters: self.counters.clone(), features: self.features }
     }
 
     /// Starts tracing a process, or changes how. `false` if the table of processes is full.

@@ -11,7 +11,7 @@ use aya::programs::uprobe::{UProbeAttachPoint, UProbeLink, UProbeScope};
 use memtrace_ebpf::recipe::flag;
 
 use super::multi::{self, When};
-use super::plan::{Plan, PlannedFunction, Point};
+use super::plan::{PlannedFunction, Point};
 use crate::target::Pid;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,9 +44,10 @@ pub struct Links {
 impl Drop for Links {
     fn drop(&mut self) {
         // Each close waits for the kernel's readers to finish, and those waits can overlap.
+        // Perf links take turns, so the newest, which are hit the most, go first.
         std::thread::scope(|scope| {
             let multi = self.multi.drain(..).map(|link| Box::new(link) as Box<dyn Send>);
-            for link in multi.chain(self.perf.drain(..).map(|link| Box::new(link) as _)) {
+            for link in multi.chain(self.perf.drain(..).rev().map(|link| Box::new(link) as _)) {
                 // If no thread can be had, the link is dropped here.
                 let _ = std::thread::Builder::new().spawn_scoped(scope, move || drop(link));
             }
@@ -83,10 +84,16 @@ impl Attacher {
         self.linked = None;
     }
 
-    pub fn attach_plan(&mut self, plan: &Plan, file: &Path, pid: Pid, exits: Exits) -> io::Result<Links> {
+    pub fn attach_plan<'a>(
+        &mut self,
+        plan: impl IntoIterator<Item = &'a PlannedFunction>,
+        file: &Path,
+        pid: Pid,
+        exits: Exits,
+    ) -> io::Result<Links> {
         // When memtrace is killed, perf links close one by one, the newest first.
         let goes_first = |function: &&PlannedFunction| function.row.is_rare && !self.uses_multi_links();
-        let (rare, rest): (Vec<_>, Vec<_>) = plan.iter().partition(goes_first);
+        let (rare, rest): (Vec<_>, Vec<_>) = plan.into_iter().partition(goes_first);
         let mut links = self.attach_functions(&rare, file, pid, exits)?;
         links.absorb(self.attach_functions(&rest, file, pid, exits)?);
         Ok(links)

@@ -37,11 +37,26 @@ impl When {
 }
 
 /// The object's programs, bound to the maps that aya has made.
-pub struct Linked(Object);
+pub struct Linked {
+    object: Object,
+    /// Tells the verifier which functions to check on their own.
+    btf: OwnedFd,
+}
 
 impl Linked {
     pub fn new(bytes: &[u8], ebpf: &Ebpf) -> io::Result<Self> {
         let mut object = Object::parse(bytes).map_err(io::Error::other)?;
+        let btf = aya::features().btf().map(|features| object.fixup_and_sanitize_btf(features));
+        let btf = btf
+            .transpose()
+            .map_err(io::Error::other)?
+            .flatten()
+            .ok_or(io::ErrorKind::Unsupported)?
+            .to_bytes();
+        let btf = bpf(bpf_cmd::BPF_BTF_LOAD, |attributes| {
+            attributes.__bindgen_anon_7.btf = btf.as_ptr() as u64;
+            attributes.__bindgen_anon_7.btf_size = btf.len() as u32;
+        })?;
         let definitions = std::mem::take(&mut object.maps);
         let maps = definitions.iter().filter_map(|(name, definition)| match ebpf.map(name)? {
             Map::Array(map)
@@ -54,13 +69,14 @@ impl Linked {
         let code_sections: HashSet<usize> = object.functions.keys().map(|(section, _)| *section).collect();
         object.relocate_maps(maps, &code_sections).map_err(io::Error::other)?;
         object.relocate_calls(&code_sections).map_err(io::Error::other)?;
-        Ok(Self(object))
+        Ok(Self { object, btf })
     }
 
     /// The kernel must be told at load time that a program is for multi links.
     pub fn load(&self, name: &str, when: When) -> io::Result<OwnedFd> {
-        let program = self.0.programs.get(name).ok_or(io::ErrorKind::NotFound)?;
-        let function = self.0.functions.get(&program.function_key()).ok_or(io::ErrorKind::NotFound)?;
+        let program = self.object.programs.get(name).ok_or(io::ErrorKind::NotFound)?;
+        let function = self.object.functions.get(&program.function_key()).ok_or(io::ErrorKind::NotFound)?;
+        let functions = function.func_info.func_info_bytes();
         bpf(bpf_cmd::BPF_PROG_LOAD, |attributes| {
             // SAFETY: all zeroes are a valid value of each of the union's fields.
             let load = unsafe { &mut attributes.__bindgen_anon_3 };
@@ -68,6 +84,10 @@ impl Linked {
             load.expected_attach_type = when.attach_type();
             load.insns = function.instructions.as_ptr() as u64;
             load.insn_cnt = function.instructions.len() as u32;
+            load.prog_btf_fd = self.btf.as_raw_fd() as u32;
+            load.func_info = functions.as_ptr() as u64;
+            load.func_info_cnt = function.func_info.len() as u32;
+            load.func_info_rec_size = function.func_info_rec_size as u32;
             load.license = program.license.as_ptr() as u64;
             for (letter, byte) in load.prog_name.iter_mut().zip(name.bytes().take(15)) {
                 *letter = byte as _;
@@ -111,7 +131,7 @@ fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd
         libc::syscall(libc::SYS_bpf, command as u32, &raw const attributes, size_of::<bpf_attr>())
     } {
         -1 => Err(io::Error::last_os_error()),
-        // SAFETY: both commands return a new descriptor.
+        // SAFETY: each of the commands returns a new descriptor.
         descriptor => Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }),
     }
 }

@@ -21,6 +21,8 @@ pub struct Point {
 pub struct PlannedFunction {
     pub row: &'static Row,
     pub name: String,
+    /// In the file.
+    pub addresses: Range<u64>,
     pub entry: Point,
     /// How far into the function the entry probe sits, if on an emulated instruction.
     pub emulated_at: Option<u64>,
@@ -147,16 +149,18 @@ fn place(
     let rets = if row.needs_exit() { placement::returns(binary, &symbol.addresses()) } else { Vec::new() };
     let memsets = if row.clears { placement::imported_tail_calls(binary, &instructions) } else { Vec::new() };
     let memsets = memsets.into_iter().filter_map(|address| point(address, flag::BEFORE_MEMSET));
+    let stepped = if emulated.is_some() { 0 } else { flag::IS_STEPPED };
     let entry_address = emulated.unwrap_or(symbol.address);
     let beside = placement::entry_beside(&instructions, recipe, entry_address).filter(|_| row.needs_exit());
     let (other_address, is_after_push) = beside.unwrap_or((entry_address, false));
     Some(PlannedFunction {
         row,
         name: demangle(symbol.name),
-        entry: point(entry_address, 0)?,
+        addresses: symbol.addresses(),
+        entry: point(entry_address, stepped)?,
         other_entry: point(
             other_address,
-            flag::EXITS_BY_RET | if is_after_push { flag::AFTER_PUSH } else { 0 },
+            flag::EXITS_BY_RET | stepped | if is_after_push { flag::AFTER_PUSH } else { 0 },
         )?,
         emulated_at: emulated.map(|address| address - symbol.address),
         returns: rets.into_iter().filter_map(|address| point(address, 0)).chain(memsets).collect(),

@@ -227,6 +227,15 @@ impl Row {
         !self.recipe.has(flag::FREES_AT_ONCE | flag::MARKS_STEP)
     }
 
+    /// Whether it is called so often that its probe falls under the budget.
+    pub fn is_hot(&self) -> bool {
+        matches!(self.memory(), Some(MemoryKind::Heap | MemoryKind::Python))
+    }
+
+    pub fn releases(&self) -> bool {
+        self.recipe.old_block != NO_ARGUMENT
+    }
+
     pub fn memory(&self) -> Option<MemoryKind> {
         match self.role {
             Role::Allocator(memory) => Some(memory),

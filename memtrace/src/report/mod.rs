@@ -31,6 +31,9 @@ pub struct Report {
     outstanding: Option<Vec<Outstanding>>,
     quality: Quality,
     notes: Vec<String>,
+    /// Whether bursts stood in for probes that stay on.
+    #[serde(skip)]
+    is_sampled: bool,
 }
 
 #[derive(Serialize)]
@@ -100,6 +103,7 @@ struct OtherGrowth {
     pids: Vec<u32>,
     site: Option<String>,
     evidence: Evidence,
+    block_sizes: Option<Distribution>,
     frames: Vec<Frame>,
 }
 
@@ -137,10 +141,13 @@ impl Report {
             outstanding: top.map(|count| outstanding(observation, count)),
             quality: observation.quality,
             notes: observation.notes.clone(),
+            is_sampled: observation.sampling.is_some(),
         };
         if !covers_ledger && !report.too_short && report.ledger.is_some() {
-            let note = "the watch was too short to judge Python objects, fragmentation and copied pages.";
-            report.notes.push(note.into());
+            let blocks = if report.is_sampled { "small heap blocks, " } else { "" };
+            report.notes.push(format!(
+                "the watch was too short to judge {blocks}Python objects, fragmentation and copied pages."
+            ));
         }
         judgements.into_iter().flatten().for_each(|judgement| report.add(&judgement));
         report
@@ -167,6 +174,11 @@ impl Report {
             p_value: judgement.test.map(|(_, p_value)| p_value),
             floors: judgement.floors.iter().map(|floor| *floor as u64).collect(),
         };
+        let tallied = |tally: fn(&History) -> &Tally| {
+            judgement.tracks.iter().flat_map(move |track| tally(&track.history).iter())
+        };
+        let sizes = tallied(|history| &history.sizes).chain(judgement.sizes.iter().copied());
+        let block_sizes = Distribution::of_counts(sizes, 1.0);
         let reason = match judgement.outcome {
             Outcome::Undecided => Reason::Undecided,
             Outcome::Turnover => Reason::Turnover,
@@ -197,13 +209,13 @@ impl Report {
                         .collect(),
                     remedy: remedy::remedy(judgement),
                     evidence,
-                    block_sizes: tallied(judgement, |history| &history.sizes, 1.0),
-                    lifetime_seconds: tallied(judgement, |history| &history.lifetimes_ms, 1e3),
+                    block_sizes,
+                    lifetime_seconds: Distribution::of_counts(tallied(|history| &history.lifetimes_ms), 1e3),
                     frames,
                 });
             }
         };
-        self.other_growth.push(OtherGrowth { reason, memory, pids, site, evidence, frames });
+        self.other_growth.push(OtherGrowth { reason, memory, pids, site, evidence, block_sizes, frames });
     }
 }
 
@@ -226,7 +238,8 @@ impl Steps {
 fn outstanding(observation: &Observation, count: usize) -> Vec<Outstanding> {
     let total = |tracks: &[Track]| tracks.iter().fold(Level::default(), |sum, it| sum + it.outstanding);
     let mut stacks: Vec<_> = observation.stacks.iter().map(|stack| (total(&stack.tracks), stack)).collect();
-    stacks.retain(|(level, stack)| level.blocks > 0 && stack.basis == Basis::Blocks);
+    stacks
+        .retain(|(level, stack)| level.blocks > 0 && matches!(stack.basis, Basis::Blocks | Basis::Survivors));
     stacks.sort_by_key(|(level, _)| std::cmp::Reverse(level.bytes));
     (stacks.into_iter().take(count))
         .map(|(Level { bytes, blocks }, stack)| {
@@ -236,15 +249,15 @@ fn outstanding(observation: &Observation, count: usize) -> Vec<Outstanding> {
         .collect()
 }
 
-fn tallied(judgement: &Judgement, tally: fn(&History) -> &Tally, per_unit: f64) -> Option<Distribution> {
-    let mut histogram = Histogram::new(4).ok()?;
-    for (value, count) in judgement.tracks.iter().flat_map(|track| tally(&track.history).iter()) {
-        histogram.record_n(value, count).ok()?;
-    }
-    Distribution::of(&histogram, per_unit)
-}
-
 impl Distribution {
+    fn of_counts(counts: impl Iterator<Item = (u64, u64)>, per_unit: f64) -> Option<Self> {
+        let mut histogram = Histogram::new(4).ok()?;
+        for (value, count) in counts {
+            histogram.record_n(value, count).ok()?;
+        }
+        Self::of(&histogram, per_unit)
+    }
+
     fn of(histogram: &Histogram<u64>, per_unit: f64) -> Option<Self> {
         let at =
             |quantile| histogram.lowest_equivalent(histogram.value_at_quantile(quantile)) as f64 / per_unit;

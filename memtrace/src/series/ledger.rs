@@ -5,10 +5,8 @@ use std::ops::{Index, IndexMut};
 
 use serde::Serialize;
 
-use super::{Level, Moment, Series, Timeline};
+use super::{Bin, Bins, Level, Moment, Series, Timeline};
 
-/// pymalloc's blocks are 16 to 512 bytes, in steps of 16.
-pub const PYTHON_CLASSES: usize = 32;
 /// Gauges can be negative and series cannot, so they are stored this much higher.
 const STORED_ZERO: f64 = (1u64 << 48) as f64;
 /// The sum runs between the lowest of this many rounds at each end, so that a step's own churn cancels.
@@ -59,8 +57,7 @@ impl Gauge {
 #[derive(Clone, Debug, Default)]
 pub struct Account {
     gauges: [f64; GAUGES],
-    /// `PythonObjects`, by size class.
-    pub python_classes: [f64; PYTHON_CLASSES],
+    pub bins: Bins,
 }
 
 impl Index<Gauge> for Account {
@@ -79,12 +76,15 @@ impl IndexMut<Gauge> for Account {
 
 impl Account {
     fn values(&self) -> impl Iterator<Item = &f64> {
-        self.gauges.iter().chain(&self.python_classes)
+        self.gauges.iter().chain(&self.bins.0)
+    }
+
+    fn values_mut(&mut self) -> impl Iterator<Item = &mut f64> {
+        self.gauges.iter_mut().chain(&mut self.bins.0)
     }
 
     pub fn add(&mut self, other: &Self, factor: f64) {
-        let ours = self.gauges.iter_mut().chain(&mut self.python_classes);
-        ours.zip(other.values()).for_each(|(ours, theirs)| *ours += factor * theirs);
+        self.values_mut().zip(other.values()).for_each(|(ours, theirs)| *ours += factor * theirs);
     }
 
     pub fn total(&self) -> f64 {
@@ -172,7 +172,7 @@ impl ProcessLedger {
     pub fn update(&mut self, counters: &Counters, account: &Account) {
         self.last = counters.clone();
         for ((gain, now), first) in
-            self.gains.gauges.iter_mut().zip(account.gauges).zip(self.first_account.gauges)
+            self.gains.values_mut().zip(account.values()).zip(self.first_account.values())
         {
             *gain = gain.max(now - first);
         }
@@ -223,9 +223,12 @@ pub struct Ledger {
 impl Ledger {
     pub fn add(&mut self, moment: Moment, account: Account, limit: Option<Limit>) {
         let sample = self.timeline.add(moment);
-        self.series.resize_with(GAUGES + PYTHON_CLASSES, Series::default);
+        self.series.resize_with(GAUGES + Bin::COUNT, Series::default);
         for (series, value) in self.series.iter_mut().zip(account.values()) {
-            series.record(sample, Level { bytes: (STORED_ZERO + value) as u64, blocks: 0 });
+            let level = Level { bytes: (STORED_ZERO + value) as u64, blocks: 0 };
+            if level != series.last() {
+                series.record(sample, level);
+            }
         }
         let entry = Entry { moment, account, limit };
         if self.earliest.len() < ROUNDS_AT_AN_END {
@@ -244,8 +247,8 @@ impl Ledger {
         self.series.get(gauge as usize)
     }
 
-    pub fn python_class(&self, class: usize) -> Option<&Series> {
-        self.series.get(GAUGES + class)
+    pub fn bin(&self, bin: Bin) -> Option<&Series> {
+        self.series.get(GAUGES + bin.0)
     }
 
     /// The recent rounds; for a job that has ended, only those up to its last peak.

@@ -1,23 +1,27 @@
 //! What a watch has seen, as plain data. Nothing from here on needs a kernel, root or a clock.
 
+mod bins;
 mod floors;
 mod frame;
 mod history;
 mod ledger;
+mod rhythm;
 mod roles;
+mod sampling;
 mod timeline;
 
 use std::rc::Rc;
 
 use serde::Serialize;
 
+pub use self::bins::{Bin, Bins, PYTHON_CLASSES};
 pub use self::floors::{Level, Series};
 pub use self::frame::{Frame, Language, Origin};
 pub use self::history::{History, Tally};
-pub use self::ledger::{
-    Account, Counters, Gauge, Ledger, Limit, LimitSource, PYTHON_CLASSES, ProcessLedger, TypeGrowth,
-};
+pub use self::ledger::{Account, Counters, Gauge, Ledger, Limit, LimitSource, ProcessLedger, TypeGrowth};
+pub use self::rhythm::Rhythm;
 pub use self::roles::{Role, Traits, assign_roles};
+pub use self::sampling::{Burst, Sampling, Survivor};
 pub use self::timeline::{Moment, Sample, Timeline};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
@@ -39,6 +43,8 @@ pub enum MemoryKind {
 pub enum Basis {
     /// It allocated blocks that are still there.
     Blocks,
+    /// Blocks that it allocated in bursts are still there, and the census shows such blocks to grow.
+    Survivors,
     /// Its writes copied pages.
     CopyFaults,
     /// Its writes brought new pages into a mapping that grows.
@@ -59,6 +65,8 @@ pub struct Observation {
     pub processes: Vec<ObservedProcess>,
     pub stacks: Vec<ObservedStack>,
     pub ledger: Ledger,
+    /// `None` if the allocators' probes stayed on.
+    pub sampling: Option<Sampling>,
     pub quality: Quality,
     pub notes: Vec<String>,
 }
@@ -83,9 +91,9 @@ pub struct ObservedProcess {
     pub since: f64,
     #[serde(rename = "ended_after_seconds")]
     pub until: Option<f64>,
-    /// The heap bytes that it has freed of blocks from before the attach, by size class.
+    /// The heap bytes that it has freed of blocks from before the attach, by size. `FOREIGN` counts blocks.
     #[serde(skip)]
-    pub old_frees: Vec<(SizeClass, Series)>,
+    pub old_frees: Vec<(Bin, Series)>,
 }
 
 pub struct ObservedStack {
@@ -97,13 +105,14 @@ pub struct ObservedStack {
 }
 
 /// The blocks of one stack in one process.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Track {
     /// An index into [`Observation::processes`].
     pub process: usize,
     /// What is outstanding now, by the sizes that were asked for.
     pub outstanding: Level,
     pub history: History,
+    pub survivors: Vec<Survivor>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -119,22 +128,9 @@ pub struct Quality {
     /// known stack with its caller and depth, or else counts without native frames.
     pub stacks_skipped: u64,
     pub first_step_after_seconds: Option<f64>,
-}
-
-/// Heap blocks of about one size: a quarter of an octave of glibc's chunk sizes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct SizeClass(pub u32);
-
-impl SizeClass {
-    /// For allocators whose blocks do not tell their size. Its series counts blocks.
-    pub const UNKNOWN: Self = Self(0);
-
-    pub fn of_chunk(bytes: u64) -> Self {
-        let octave = bytes.max(32).ilog2();
-        Self(octave * 4 + (bytes.max(32) >> (octave - 2) & 3) as u32)
-    }
-
-    pub fn of_request(bytes: u64) -> Self {
-        Self::of_chunk(bytes.saturating_add(23) & !15)
-    }
+    /// The most by which the job was to be slowed, like `estimated_overhead`.
+    pub budget: Option<f64>,
+    /// The share of the steps in which allocations were traced.
+    pub probed_share: f64,
+    pub bursts: u32,
 }

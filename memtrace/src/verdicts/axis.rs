@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::statistics::median;
 use crate::series::{Level, Moment, Series, Timeline};
 
 /// Until then, each block of a step merely takes the place of one from before the attach.
@@ -47,6 +48,22 @@ impl<'a> Axis<'a> {
         let settling = SETTLING_POINTS.div_ceil(1 << timeline.width());
         axis.points.drain(..settling.min(axis.points.len()));
         axis
+    }
+
+    /// Drops crowded points, so that the end of the watch weighs as much as its start, but keeps `fewest`.
+    pub fn even_out(&mut self, fewest: usize) {
+        let late = &self.points[self.points.len() * 3 / 4..];
+        let mut gap = 0.7 * median(late.windows(2).map(|pair| pair[1].x - pair[0].x).collect());
+        while self.points.len() > fewest {
+            let mut points = self.points.clone();
+
+            points.dedup_by(|later, earlier| later.x - earlier.x < gap);
+            if points.len() >= fewest {
+                self.points = points;
+                return;
+            }
+            gap *= 0.8;
+        }
     }
 
     pub fn x(&self, moment: Moment) -> f64 {
@@ -119,6 +136,22 @@ impl Stretch<'_> {
             fall = fall.max(high - y);
         }
         fall
+    }
+
+    /// The floors of up to `count` windows of equal span, to be drawn. An empty one lies on the line between points.
+    pub fn drawn_floors(self, count: usize) -> Vec<f64> {
+        let count = count.min(self.len());
+        let edge = |window: usize| self.x(0) + self.span() * window as f64 / count as f64;
+        let index =
+            |window: usize| self.points.partition_point(|point| point.x < edge(window)).min(self.len() - 1);
+        let floor = |window: usize| match (index(window), index(window + 1)) {
+            (from, to) if from < to || from == 0 => self.part(from..to.max(1)).lowest(),
+            (next, _) => {
+                let share = (edge(window) - self.x(next - 1)) / (self.x(next) - self.x(next - 1));
+                self.y[next - 1] + share * (self.y[next] - self.y[next - 1])
+            }
+        };
+        (0..count).map(floor).collect()
     }
 
     /// The start and the floor of up to `count` equal windows.

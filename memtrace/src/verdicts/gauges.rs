@@ -3,9 +3,13 @@
 use super::axis::{Axis, Stretch};
 use super::growth::{self, FEWEST_POINTS, Growth};
 use super::site::Judge;
-use super::{FALSE_ALARMS, Judgement, LEAST_LEAK_BYTES_AN_HOUR, Outcome, Verdict};
-use crate::series::{Basis, Gauge, Level, MemoryKind, Observation, ObservedStack, PYTHON_CLASSES, Series};
+use super::{FALSE_ALARMS, Judgement, LEAST_LEAK_BYTES_AN_HOUR, Outcome, Verdict, shapes};
+use crate::series::{
+    Account, Basis, Bin, Gauge, Level, MemoryKind, Observation, ObservedStack, PYTHON_CLASSES, Series,
+};
 
+/// The survey is eager at first. This many of its rounds are kept, however crowded.
+const EVEN_POINTS: usize = 36;
 const GAUGES_TESTED: f64 = 8.0;
 /// The census is noisier than the probes, so its growth must be larger to matter.
 const LEAST_BYTES: f64 = 1e6;
@@ -36,6 +40,7 @@ impl<'a> Gauges<'a> {
         let last =
             observation.ledger.before_shutdown(observation.has_ended()).last().map(|it| it.moment.seconds);
         axis.points.retain(|point| Some(point.seconds) <= last);
+        axis.even_out(EVEN_POINTS);
         Self { observation, axis }
     }
 
@@ -68,7 +73,55 @@ impl<'a> Gauges<'a> {
     }
 
     pub fn python_class_rate(&self, class: usize) -> f64 {
-        self.late_slope(&self.curve([self.observation.ledger.python_class(class)]))
+        self.bin_rate(Bin::of_python_class(class))
+    }
+
+    fn sum_of_bins(&self, bins: &[Bin]) -> Vec<f64> {
+        self.curve(bins.iter().map(|bin| self.observation.ledger.bin(*bin)))
+    }
+
+    pub fn bin_rate(&self, bin: Bin) -> f64 {
+        self.late_slope(&self.sum_of_bins(&[bin]))
+    }
+
+    pub fn floors_of_bins(&self, bins: &[Bin]) -> Vec<f64> {
+        self.over(&self.sum_of_bins(bins)).drawn_floors(32)
+    }
+
+    pub fn rise_of_bins(&self, bins: &[Bin], alpha: f64) -> Option<Rise> {
+        let curve = self.sum_of_bins(bins);
+        let growth = self.are_enough().then(|| growth::find(self.over(&curve), alpha))??;
+        let rate = growth.rate(self.over(&curve));
+        (rate > 0.0).then_some(Rise { curve, growth, rate })
+    }
+
+    /// Where it was reached, and its height.
+    pub fn plateau_of_bins(&self, bins: &[Bin]) -> Option<(f64, f64)> {
+        let curve = self.sum_of_bins(bins);
+        shapes::plateau(self.over(&curve)).map(|plateau| (self.axis.points[plateau.start].x, plateau.gain))
+    }
+
+    /// For each process that ran in the later half.
+    pub fn gains_of_bins(&self, bins: &[Bin]) -> Vec<(usize, f64)> {
+        self.gains(|account| bins.iter().map(|bin| account.bins[*bin]).sum())
+    }
+
+    fn gains(&self, of: impl Fn(&Account) -> f64) -> Vec<(usize, f64)> {
+        let middle = self.axis.points[self.axis.points.len() / 2].seconds;
+        let ledgers = self.observation.ledger.processes.iter();
+        let late = ledgers.filter(|(process, _)| {
+            self.observation.processes[**process].until.is_none_or(|until| until >= middle)
+        });
+        late.map(|(process, ledger)| (*process, of(&ledger.gains))).collect()
+    }
+
+    /// The first and the last point of the axis.
+    pub fn span(&self) -> (f64, f64) {
+        (self.axis.points[0].x, self.axis.points[self.axis.points.len() - 1].x)
+    }
+
+    pub fn set_growth(&self, judgement: &mut Judgement, rise: &Rise) {
+        judgement.set_growth(&rise.growth, self.over(&rise.curve), self.observation);
     }
 
     /// The bytes by which the interpreter's free lists grow, by size class.
@@ -107,18 +160,12 @@ impl<'a> Gauges<'a> {
     /// A finding without a stack. `gauge` tells which processes have a part in it.
     fn judgement(&self, verdict: Verdict, memory: MemoryKind, gauge: Gauge, rise: &Rise) -> Judgement<'a> {
         let whole = self.over(&rise.curve);
-        let gains = self.observation.ledger.processes.iter().map(|(process, it)| (*process, it.gains[gauge]));
-        let is_alive_late = |process: usize| {
-            self.observation.processes[process]
-                .until
-                .is_none_or(|until| until >= whole.points[whole.len() / 2].seconds)
-        };
-        let gains: Vec<(usize, f64)> = gains.filter(|(process, _)| is_alive_late(*process)).collect();
+        let gains = self.gains(|account| account[gauge]);
         let all_gains = gains.iter().map(|(_, gain)| gain).sum::<f64>().max(1.0);
         let mut judgement = Judgement {
             shares: gains.iter().map(|(process, gain)| (*process, gain / all_gains)).collect(),
             last: Level { bytes: rise.curve[whole.len() - 1] as u64, blocks: 0 },
-            floors: whole.window_floors(32).into_iter().map(|(_, floor)| floor).collect(),
+            floors: whole.drawn_floors(32),
             ..Judgement::new(Outcome::Verdict(verdict), memory, Basis::Ledger)
         };
         judgement.set_growth(&rise.growth, whole, self.observation);

@@ -63,6 +63,8 @@ pub struct Judgement<'a> {
     pub floors: Vec<f64>,
     /// Python types and their rates.
     pub types: Vec<(String, f64)>,
+    /// Without tracks: the sizes that grow, each with its count.
+    pub sizes: Vec<(u64, u64)>,
     pub is_across_arenas: bool,
 }
 
@@ -92,6 +94,7 @@ impl Judgement<'_> {
             test: None,
             floors: Vec::new(),
             types: Vec::new(),
+            sizes: Vec::new(),
             is_across_arenas: false,
         }
     }
@@ -106,7 +109,12 @@ impl Judgement<'_> {
 
     /// Whether it accounts for some of the job's growth at the end of the watch.
     pub(super) fn is_growing(&self) -> bool {
-        self.is_leak() || matches!(self.outcome, Outcome::Undecided | Outcome::Negligible | Outcome::Bounded)
+        use Outcome::{Bounded, Negligible, Undecided};
+        self.is_leak()
+            || matches!(
+                self.outcome,
+                Undecided | Negligible | Bounded | Outcome::Verdict(Verdict::Unexplained)
+            )
     }
 
     /// The processes in which it grows.

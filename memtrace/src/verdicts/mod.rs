@@ -1,11 +1,13 @@
 //! Judges each site by the floor of its live bytes, and the job by its ledger. `docs/verdicts.md` has the rules.
 
 mod axis;
+mod claims;
 mod gauges;
 mod growth;
 mod judgement;
 mod outlook;
 mod pools;
+mod sampled;
 mod shapes;
 mod site;
 mod sites;
@@ -16,7 +18,7 @@ mod turnover;
 
 use self::axis::Axis;
 use self::gauges::Gauges;
-pub use self::growth::Test;
+pub use self::growth::{FEWEST_POINTS, Test};
 pub use self::judgement::{Judgement, Outcome, Verdict};
 pub use self::outlook::Outlook;
 use self::site::Judge;
@@ -49,15 +51,22 @@ pub fn judge(observation: &Observation) -> Verdicts<'_> {
 }
 
 fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<Vec<Judgement<'a>>> {
-    let axis = Axis::new(&observation.timeline, observation.clock.is_some());
+    let mut axis = Axis::new(&observation.timeline, observation.clock.is_some());
+    let (late, sampling) = match &observation.sampling {
+        Some(sampling) if sampling.came_late(observation.seconds) => (sampling.since, None),
+        sampling => (f64::INFINITY, sampling.as_ref()),
+    };
+    axis.points.retain(|point| point.seconds < late);
     let too_few_steps = axis.by_steps && observation.timeline.now().step < FEWEST_STEPS;
-    if too_few_steps || axis.points.len() < growth::FEWEST_POINTS || observation.seconds < FEWEST_SECONDS {
+    if too_few_steps || axis.points.len() < FEWEST_POINTS || observation.seconds < FEWEST_SECONDS {
         return None;
     }
     // Clean file pages are the kernel's to drop, wherever they were mapped.
     let sites =
         sites::group(&observation.stacks).into_iter().filter(|site| site[0].memory != MemoryKind::File);
     let (sites, hints): (Vec<_>, Vec<_>) = sites.partition(|site| site[0].basis == Basis::Blocks);
+    let (caught, hints): (Vec<_>, Vec<_>) =
+        hints.into_iter().partition(|site| site[0].basis == Basis::Survivors);
     // A curve that has never fallen is no sample of a walk, and gives chance no further try.
     let tracks = sites.iter().flatten().flat_map(|stack| &stack.tracks);
     let walks = tracks.filter(|track| track.history.series.has_fallen()).count();
@@ -66,10 +75,19 @@ fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<Ve
     let mut judgements: Vec<Judgement> = sites.iter().filter_map(|stacks| judge.site(stacks)).collect();
 
     judgements.sort_by(|a, b| b.bytes_rate.total_cmp(&a.bytes_rate));
+    turnover::discount(&mut judgements, &judge, gauges);
+    match sampling {
+        Some(sampling) if gauges.are_enough() => {
+            let found = sampled::judge(observation, sampling, gauges, &caught, &judgements);
+            found.into_iter().for_each(|judgement| merge(&mut judgements, judgement));
+        }
+        // Only the census could have shown that the heap does not grow.
+        Some(_) if !judgements.iter().any(Judgement::is_leak) => return None,
+        _ => {}
+    }
     for judgement in judgements.iter_mut().filter(|it| it.is_growing() && sites::is_bounded(it.frames)) {
         judgement.outcome = Outcome::Bounded;
     }
-    turnover::discount(&mut judgements, &judge, gauges);
     pools::confirm(&mut judgements, gauges);
     for judgement in judgements.iter_mut().filter(|judgement| judgement.is_leak()) {
         if judgement.amount < LEAST_LEAK_BYTES || judgement.bytes_an_hour < LEAST_LEAK_BYTES_AN_HOUR {
@@ -85,4 +103,26 @@ fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<Ve
         b.needs_action().cmp(&a.needs_action()).then(weight(b).total_cmp(&weight(a)))
     });
     Some(judgements)
+}
+
+/// One line's large blocks are followed by their mappings and its small ones by bursts, but they are one leak.
+fn merge<'a>(judgements: &mut Vec<Judgement<'a>>, mut new: Judgement<'a>) {
+    let is_twin = |it: &&mut Judgement| {
+        it.is_leak()
+            && new.is_leak()
+            && it.memory == new.memory
+            && it.basis != new.basis
+            && sites::key(it.frames) == sites::key(new.frames)
+    };
+    let Some(twin) = judgements.iter_mut().find(is_twin) else { return judgements.push(new) };
+    if new.bytes_rate > twin.bytes_rate {
+        std::mem::swap(twin, &mut new);
+    }
+    twin.bytes_rate += new.bytes_rate;
+    twin.blocks_rate += new.blocks_rate;
+    twin.bytes_an_hour += new.bytes_an_hour;
+    twin.amount += new.amount;
+    twin.last = twin.last + new.last;
+    twin.stacks.append(&mut new.stacks);
+    twin.tracks.append(&mut new.tracks);
 }

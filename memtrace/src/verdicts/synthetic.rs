@@ -8,8 +8,8 @@ use rand_distr::StandardNormal;
 
 use super::*;
 use crate::series::{
-    Account, Frame, Gauge, History, Ledger, Level, Limit, LimitSource, Moment, ObservedProcess,
-    ObservedStack, Quality, Sample, Series, SizeClass, Timeline, Track,
+    Account, Bin, Frame, Gauge, History, Ledger, Level, Limit, LimitSource, Moment, ObservedProcess,
+    ObservedStack, Quality, Sample, Series, Timeline, Track,
 };
 
 const STEP_SECONDS: f64 = 0.05;
@@ -37,6 +37,7 @@ impl Watch {
             }],
             stacks: Vec::new(),
             ledger: Ledger::default(),
+            sampling: None,
             quality: Quality::default(),
             notes: Vec::new(),
         };
@@ -65,7 +66,12 @@ impl Watch {
             memory: MemoryKind::Heap,
             basis: Basis::Blocks,
             frames: vec![Rc::new(Frame::python("main", "/job/train.py", Some(line)))],
-            tracks: vec![Track { process: 0, outstanding: history.series.last(), history }],
+            tracks: vec![Track {
+                process: 0,
+                outstanding: history.series.last(),
+                history,
+                survivors: Vec::new(),
+            }],
         });
         self.observation.stacks.last_mut().unwrap()
     }
@@ -90,7 +96,7 @@ impl Watch {
 
     fn free_old_blocks(&mut self, block_bytes: u64, bytes_at: impl FnMut(f64) -> f64) {
         let series: Series = self.history(block_bytes, bytes_at).series;
-        self.observation.processes[0].old_frees.push((SizeClass::of_request(block_bytes), series));
+        self.observation.processes[0].old_frees.push((Bin::of_request(block_bytes), series));
     }
 
     fn outcomes(&self) -> Vec<(u32, Outcome)> {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::gauges::Gauges;
 use super::site::Judge;
 use super::{Judgement, Outcome};
-use crate::series::{Gauge, MemoryKind, SizeClass, Track};
+use crate::series::{Basis, Bin, Gauge, MemoryKind, Track};
 
 /// Turnover that covers less of a growth than this is ignored, and so is growth beyond it.
 const MARGIN: f64 = 0.1;
@@ -18,7 +18,10 @@ const SLACK: f64 = 1.25;
 pub fn discount(judgements: &mut [Judgement], judge: &Judge, gauges: &Gauges) {
     let mut old_frees = OldFrees::new(judge);
     let mut unclaimed_growth = gauges.rate(&[Gauge::Unreclaimable]);
-    for judgement in judgements.iter_mut().filter(|it| it.memory == MemoryKind::Heap && it.is_growing()) {
+    for judgement in judgements
+        .iter_mut()
+        .filter(|it| it.memory == MemoryKind::Heap && it.basis == Basis::Blocks && it.is_growing())
+    {
         let rate = |track: &Track| judge.late_rate(track.process, &track.history.series);
         let rates: Vec<(&Track, f64)> = judgement.tracks.iter().map(|track| (*track, rate(track))).collect();
         let growth: f64 = rates.iter().map(|(_, rate)| rate).sum();
@@ -42,7 +45,7 @@ pub fn discount(judgements: &mut [Judgement], judge: &Judge, gauges: &Gauges) {
 }
 
 /// For each process and size class, the rate at which old blocks were freed and that no site has claimed.
-struct OldFrees(BTreeMap<(usize, SizeClass), f64>);
+struct OldFrees(BTreeMap<(usize, Bin), f64>);
 
 impl OldFrees {
     fn new(judge: &Judge) -> Self {
@@ -59,7 +62,7 @@ impl OldFrees {
     }
 
     fn claim_by_count(&mut self, judgement: &Judgement) -> bool {
-        let keys: Vec<_> = judgement.processes().map(|process| (process, SizeClass::UNKNOWN)).collect();
+        let keys: Vec<_> = judgement.processes().map(|process| (process, Bin::FOREIGN)).collect();
         let left: f64 = keys.iter().filter_map(|key| self.0.get(key)).sum();
         let is_covered = judgement.blocks_rate > 0.0 && left >= (1.0 - MARGIN) * judgement.blocks_rate;
         for key in keys.into_iter().filter(|_| is_covered) {
@@ -70,21 +73,20 @@ impl OldFrees {
 
     /// Claims old frees for tracks that grow at the given rates, and returns how much they cover.
     fn claim(&mut self, tracks: &[(&Track, f64)]) -> f64 {
-        let mut needs: BTreeMap<(usize, SizeClass), f64> = BTreeMap::new();
+        let mut needs: BTreeMap<(usize, Bin), f64> = BTreeMap::new();
         for (track, rate) in tracks {
             let sizes = &track.history.sizes;
             let total: f64 = sizes.iter().map(|(bytes, count)| bytes as f64 * count as f64).sum();
             for (bytes, count) in sizes.iter().filter(|(bytes, _)| *bytes > 0) {
                 let share = bytes as f64 * count as f64 / total;
-                *needs.entry((track.process, SizeClass::of_request(bytes))).or_default() +=
-                    rate.max(0.0) * share;
+                *needs.entry((track.process, Bin::of_request(bytes))).or_default() += rate.max(0.0) * share;
             }
         }
         let mut covered = 0.0;
         for ((process, class), need) in needs {
             let mut found = 0.0;
             // Aligned and mapped chunks are a little larger than their requests imply.
-            for class in [class, SizeClass(class.0 + 1)] {
+            for class in [class, Bin(class.0 + 1), Bin(class.0 + 2)] {
                 if let Some(left) = self.0.get_mut(&(process, class)).filter(|left| **left > 0.0) {
                     let taken = left.min((need - found).max(0.0));
                     found += *left;

@@ -6,12 +6,13 @@ mod stack;
 use console::Style;
 
 use super::units::{bytes, counted, duration, inert, number, sparkline};
-use super::{Finding, OtherGrowth, Reason, Report, Steps};
-use crate::series::{Basis, MemoryKind};
-use crate::verdicts::{FEWEST_SECONDS, FEWEST_STEPS, Verdict};
+use super::{Distribution, Finding, OtherGrowth, Reason, Report, Steps};
+use crate::series::{Basis, MemoryKind, Quality};
+use crate::verdicts::{FEWEST_POINTS, FEWEST_SECONDS, FEWEST_STEPS, Verdict};
 
 const MOST_LEAKS: usize = 8;
 const MOST_OF_A_KIND: usize = 3;
+const NOT_CAUGHT: &str = "Its line was not caught. Watch for longer, or raise --overhead.";
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
@@ -74,7 +75,13 @@ impl Page<'_> {
         let (report, watched) = (self.report, self.watched());
         let is_undecided = report.other_growth.iter().any(|growth| growth.reason == Reason::Undecided);
         if report.too_short {
-            let needed = format!("at least {FEWEST_STEPS} logged steps and {FEWEST_SECONDS} s");
+            let needed = match report.is_sampled {
+                true => format!(
+                    "at least {FEWEST_STEPS} logged steps and about {} censuses, or --overhead full",
+                    FEWEST_POINTS + 3
+                ),
+                false => format!("at least {FEWEST_STEPS} logged steps and {FEWEST_SECONDS} s"),
+            };
             self.line(
                 Style::new().yellow(),
                 &format!("Too short to tell: watched {watched}. A verdict needs {needed}."),
@@ -132,11 +139,12 @@ impl Page<'_> {
     fn details(&mut self, finding: &Finding) {
         let explanation = match (finding.verdict, finding.evidence.basis, finding.memory) {
             (Verdict::Fragmentation, ..) => "The heap's free space grows, and its live blocks do not.",
+            (Verdict::Unexplained, _, MemoryKind::Heap) if self.report.is_sampled => NOT_CAUGHT,
             (Verdict::Unexplained, _, MemoryKind::Heap) => {
                 "No line keeps new blocks: older ones may be filling up."
             }
             (Verdict::Unexplained, ..) => "No traced call or page fault goes with this growth.",
-            (_, Basis::Ledger, MemoryKind::Python) => "Its line was not caught. Watch for longer.",
+            (_, Basis::Ledger, MemoryKind::Python) => NOT_CAUGHT,
             (_, Basis::FreshFaults, _) => "This line writes to new pages. Their allocator cannot be traced.",
             (_, Basis::PoolFaults, _) => {
                 "A likely line: it opens new pools. This build's small objects cannot be traced."
@@ -148,7 +156,9 @@ impl Page<'_> {
         let types = (!types.is_empty()).then(|| format!("Types that grow: {types} a {}.", self.unit()));
         let odd = (!finding.odd_pids.is_empty())
             .then(|| format!("Far more in {} than in its peers.", self.processes(&finding.odd_pids)));
-        let lines = [Some(explanation), types.as_deref(), odd.as_deref(), finding.remedy];
+        let sizes = finding.block_sizes.as_ref().filter(|_| finding.frames.is_empty());
+        let sizes = sizes.map(|sizes| format!("What grows: {}.", blocks_of(sizes)));
+        let lines = [Some(explanation), sizes.as_deref(), types.as_deref(), odd.as_deref(), finding.remedy];
         lines
             .into_iter()
             .flatten()
@@ -183,6 +193,16 @@ impl Page<'_> {
         let site = site(growth.site.as_deref(), growth.memory);
         let (gain, curve) = (bytes(growth.evidence.change_bytes as f64), sparkline(&growth.evidence.floors));
         let (style, line) = match growth.reason {
+            Reason::Undecided if growth.evidence.basis == Basis::Ledger => {
+                let blocks = growth.block_sizes.as_ref().map_or("blocks".into(), blocks_of);
+                (Style::new().yellow(), format!("Growth: {blocks} {curve} gained {gain}. {NOT_CAUGHT}"))
+            }
+            Reason::Undecided if growth.evidence.basis == Basis::Survivors => (
+                Style::new().yellow(),
+                format!(
+                    "Undecided: {site} keeps blocks of a size that grows {curve}, perhaps {gain}. Watch for longer."
+                ),
+            ),
             Reason::Undecided => (
                 Style::new().yellow(),
                 format!(
@@ -217,14 +237,34 @@ impl Page<'_> {
 
     fn footer(&mut self) {
         let report = self.report;
-        if report.needs_action() {
-            let slowdown = number(1.0 + report.quality.estimated_overhead);
-            self.line(
-                Style::new().dim(),
-                &format!("Watched {}, at about {slowdown}x the job's usual time.", self.watched()),
-            );
+        let Quality { estimated_overhead, probed_share, bursts, .. } = report.quality;
+        let (slowdown, share) = (number(100.0 * estimated_overhead), number(100.0 * probed_share));
+        let mut sentences = Vec::new();
+        sentences.extend(report.needs_action().then(|| format!("Watched {}.", self.watched())));
+        if report.is_sampled {
+            let (unit, bursts) = (self.unit(), counted(bursts.into(), "burst"));
+            sentences.push(format!(
+                "Probed {share}% of the {unit}s ({bursts}), which slowed the job by about {slowdown}%."
+            ));
+        } else if report.needs_action() {
+            sentences
+                .push(format!("Every allocation was probed, which slowed the job by about {slowdown}%."));
+        }
+        if !sentences.is_empty() {
+            self.line(Style::new().dim(), &sentences.join(" "));
+        }
+        if report.is_sampled && !report.too_short {
+            let missed = "The census saw the rest, but it names no line, and misses growth below the churn of its size.";
+            self.line(Style::new().dim(), missed);
         }
         report.notes.iter().for_each(|note| self.line(Style::new().yellow(), &format!("Note: {note}")));
+    }
+}
+
+fn blocks_of(sizes: &Distribution) -> String {
+    match (bytes(sizes.min), bytes(sizes.max)) {
+        (least, most) if least == most => format!("blocks of about {least}"),
+        (least, most) => format!("blocks of {least} to {most}"),
     }
 }
 

@@ -1,0 +1,173 @@
+//! Decides when the allocators' probes are on, so that the job is slowed by no more than its budget.
+//!
+//! The job earns credit as time passes, and the probes spend it. Nothing here touches the kernel or a clock.
+
+#[cfg(test)]
+mod tests;
+mod trend;
+
+pub use self::trend::Trend;
+use crate::series::Rhythm;
+
+/// The shares of the budget that are spent. The rest is for the census, and for what the meter misses.
+const CONTINUOUS_SHARE: f64 = 0.8;
+const BURST_SHARE: f64 = 0.65;
+/// Credit is saved for this long at most, which bounds what one step can lose.
+const SAVING_SECONDS: f64 = 3.0;
+const LEAST_SAVINGS: f64 = 0.06;
+/// A burst ends with the step in which it has cost this much, or else when it has cost the most.
+const USUAL_COST: f64 = 0.025;
+const MOST_COST: f64 = 0.11;
+const MOST_TAIL_COST: f64 = 0.04;
+const LONGEST_SECONDS: f64 = 2.0;
+const LONGEST_TAIL_SECONDS: f64 = 1.0;
+/// An aimed burst opens this many steps early, since it counts only from its first tick on.
+const LEAD_STEPS: u64 = 2;
+/// One burst in this many is not aimed, in case the aim is off.
+const UNAIMED_EVERY: u32 = 4;
+/// In this many seconds of debt, even mappings and page faults go without stacks.
+const MUTING_DEBT: f64 = 1.5;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Now {
+    pub seconds: f64,
+    /// What all probes have cost so far, in seconds of the job's time.
+    pub spent: f64,
+    pub step: u64,
+    /// Only those within bursts need count. A tick can be of many steps.
+    pub ticks: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// Every allocation is traced, for as long as that fits.
+    Continuous,
+    Idle,
+    /// Allocations of growing sizes are traced, and all releases.
+    Burst,
+    /// Only releases are traced, so that a step's scratch blocks are not taken for survivors.
+    Tail,
+}
+
+pub struct Governor {
+    /// The share of the job's time that probes may take.
+    share: f64,
+    phase: Phase,
+    began: Now,
+    last: Now,
+    credit: f64,
+    bursts: u32,
+    /// The step that the running burst must reach.
+    target: Option<u64>,
+    /// What the burst had cost at its last tick, and between its last two.
+    at_tick: f64,
+    tick_cost: f64,
+}
+
+impl Governor {
+    /// `budget` is the share by which steps may be slowed.
+    pub fn new(budget: f64) -> Self {
+        let share = budget / (1.0 + budget);
+        let (began, last) = Default::default();
+        let credit = (2.0 * share).max(LEAST_SAVINGS / 2.0);
+        Self {
+            share,
+            phase: Phase::Continuous,
+            began,
+            last,
+            credit,
+            bursts: 0,
+            target: None,
+            at_tick: 0.0,
+            tick_cost: 0.0,
+        }
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// The most that probes may have cost before somebody must have asked again.
+    pub fn limit(&self) -> f64 {
+        self.last.spent
+            + if self.phase == Phase::Continuous { self.credit.max(0.0) + MOST_TAIL_COST } else { MOST_COST }
+    }
+
+    pub fn must_mute(&self) -> bool {
+        self.credit < -MUTING_DEBT
+    }
+
+    /// Whether a burst may begin within a few steps.
+    pub fn has_credit(&self) -> bool {
+        self.credit >= 0.0
+    }
+
+    /// The probes have come off for another reason.
+    pub fn interrupt(&mut self) {
+        self.phase = Phase::Idle;
+    }
+
+    /// The phase from now on. `is_wanted` says whether anything grows, and the last burst's probes are gone.
+    pub fn advance(&mut self, now: Now, is_wanted: bool, rhythm: Option<&Rhythm>) -> Phase {
+        let share = self.share * if self.phase == Phase::Continuous { CONTINUOUS_SHARE } else { BURST_SHARE };
+        let earned = share * (now.seconds - self.last.seconds);
+        let most = (SAVING_SECONDS * self.share).max(LEAST_SAVINGS);
+        self.credit = (self.credit + earned - (now.spent - self.last.spent)).min(most);
+        let phase = self.phase;
+        let next = match phase {
+            Phase::Continuous if self.credit < 0.0 => Phase::Idle,
+            Phase::Idle if is_wanted && self.may_begin(now, rhythm) => Phase::Burst,
+            Phase::Burst if self.has_enough(now) => Phase::Tail,
+            Phase::Tail if self.has_settled(now) => Phase::Idle,
+            same => same,
+        };
+        if next != self.phase {
+            (self.phase, self.began, self.at_tick, self.tick_cost) = (next, now, 0.0, 0.0);
+            self.bursts += u32::from(next == Phase::Burst);
+        }
+        self.last = now;
+        next
+    }
+
+    /// From 0 to 1, and spread evenly over the bursts, so that they never keep time with the job.
+    fn lot(&self) -> f64 {
+        (f64::from(self.bursts) * 0.618_033_988_75).fract()
+    }
+
+    fn may_begin(&mut self, now: Now, rhythm: Option<&Rhythm>) -> bool {
+        let Some(rhythm) = rhythm.filter(|_| self.bursts % UNAIMED_EVERY != UNAIMED_EVERY - 1) else {
+            self.target = None;
+            return self.credit >= self.lot() * USUAL_COST;
+        };
+        let width = rhythm.window.end() - rhythm.window.start();
+        let offset = (self.lot() * (width + 1) as f64) as u64 * u64::from(width > LEAD_STEPS);
+        let target = rhythm.next((now.step + 1).saturating_sub(offset)).start() + offset;
+        // Short steps pass while the probes go on.
+        let stride = now.step - self.last.step;
+        self.target = Some(target + width.min(LEAD_STEPS));
+        self.has_credit() && target - now.step <= LEAD_STEPS.max(2 * stride)
+    }
+
+    fn has_enough(&mut self, now: Now) -> bool {
+        let (cost, ticks) = (now.spent - self.began.spent, now.ticks - self.began.ticks);
+        let is_long = now.seconds - self.began.seconds >= LONGEST_SECONDS;
+        let has_ticked = now.ticks > self.last.ticks;
+        if has_ticked {
+            self.tick_cost = cost - std::mem::replace(&mut self.at_tick, cost);
+        }
+        let is_done = match self.target {
+            Some(target) => now.step > target,
+            None => cost + self.tick_cost / 2.0 >= USUAL_COST,
+        };
+        // Ranks and threads are summed, so no step can have lost more than this.
+        cost - self.at_tick >= MOST_COST
+            || is_long
+            || (has_ticked && ticks >= 2 && (is_done || cost >= 2.0 * MOST_COST))
+    }
+
+    fn has_settled(&self, now: Now) -> bool {
+        now.ticks > self.began.ticks
+            || now.spent - self.began.spent >= MOST_TAIL_COST
+            || now.seconds - self.began.seconds >= LONGEST_TAIL_SECONDS
+    }
+}

@@ -1,0 +1,91 @@
+//! The governor against a simulated job.
+
+use proptest::prelude::*;
+
+use super::*;
+
+#[derive(Default)]
+struct Outcome {
+    slowdown: f64,
+    worst_delay: f64,
+    is_continuous: bool,
+    /// The steps that a burst saw whole.
+    probed: Vec<u64>,
+}
+
+/// A step takes `step_seconds`, and `factor` times as much more under probes. They close after `lag`.
+fn simulate(
+    budget: f64,
+    step_seconds: f64,
+    factor: f64,
+    lag: f64,
+    is_wanted: bool,
+    rhythm: Option<Rhythm>,
+) -> Outcome {
+    const TURN: f64 = 0.002;
+    let (mut governor, mut now, mut outcome) = (Governor::new(budget), Now::default(), Outcome::default());
+    let (mut work, mut closed_at, mut spent_before, mut is_whole) = (0.0, 0.0, 0.0, false);
+    while now.seconds < 300.0 {
+        let phase = governor.advance(now, is_wanted && now.seconds >= closed_at, rhythm.as_ref());
+        let factor = match phase {
+            Phase::Continuous | Phase::Burst => factor,
+            Phase::Tail => factor / 3.0,
+            Phase::Idle => {
+                if now.seconds < closed_at {
+                    factor / 3.0
+                } else {
+                    0.0
+                }
+            }
+        };
+        closed_at = if phase == Phase::Idle { closed_at } else { now.seconds + lag };
+        is_whole &= phase == Phase::Burst;
+        work += TURN / (1.0 + factor);
+        (now.seconds, now.spent) = (now.seconds + TURN, now.spent + TURN * factor / (1.0 + factor));
+        while work >= (now.step + 1) as f64 * step_seconds {
+            outcome
+                .probed
+                .extend(std::mem::replace(&mut is_whole, phase == Phase::Burst).then_some(now.step));
+            outcome.worst_delay =
+                outcome.worst_delay.max(now.spent - std::mem::replace(&mut spent_before, now.spent));
+            (now.step, now.ticks) = (now.step + 1, now.ticks + 1);
+        }
+    }
+    Outcome {
+        slowdown: now.seconds / work - 1.0,
+        is_continuous: governor.phase() == Phase::Continuous,
+        ..outcome
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(60))]
+    #[test]
+    fn the_budget_holds_for_any_job_even_if_probes_are_slow_to_close(
+        budget in 0.005..0.2f64, step_exponent in -3.0..1.0f64, factor_exponent in -2.5..1.2f64, lag in 0.0..0.4f64
+    ) {
+        let outcome = simulate(budget, 10f64.powf(step_exponent), 10f64.powf(factor_exponent), lag, true, None);
+        prop_assert!(outcome.slowdown <= budget, "{}", outcome.slowdown);
+    }
+
+    #[test]
+    fn no_step_of_up_to_two_seconds_loses_a_quarter_of_one(step_seconds in 0.001..2.0f64, factor in 0.01..15.0f64) {
+        let outcome = simulate(0.05, step_seconds, factor, 0.005, true, None);
+        prop_assert!(outcome.worst_delay < 0.25, "{}", outcome.worst_delay);
+    }
+}
+
+#[test]
+fn probes_that_fit_stay_on_and_a_job_that_does_not_grow_is_left_alone() {
+    assert!(simulate(0.05, 0.03, 0.035, 0.0, false, None).is_continuous);
+    let healthy = simulate(0.05, 0.008, 6.0, 0.0, false, None);
+    assert!(healthy.probed.is_empty() && healthy.slowdown < 0.001);
+}
+
+#[test]
+fn aimed_bursts_catch_what_chance_would_miss() {
+    let hits = |rhythm| {
+        simulate(0.05, 0.008, 6.0, 0.005, true, rhythm).probed.iter().filter(|it| *it % 500 == 77).count()
+    };
+    assert!(hits(None) <= 2 && hits(Some(Rhythm { period: 500, window: 77..=77 })) >= 25);
+}

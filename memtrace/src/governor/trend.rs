@@ -1,0 +1,143 @@
+//! Which of a process's bins grow. It only steers the bursts, so it is quicker and laxer than a verdict.
+
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+
+use crate::series::{Bin, Bins, Moment, Rhythm};
+
+const FEWEST_READINGS: usize = 12;
+const MOST_READINGS: usize = 48;
+/// A bin stays under suspicion for this many readings.
+const MEMORY: u8 = 8;
+/// Less than this, in all bins together, is not worth a burst.
+const LEAST_GAIN: f64 = 8e3;
+const LEAST_BYTES_A_SECOND: f64 = 200.0;
+const FEWEST_JUMPS: usize = 3;
+
+#[derive(Clone)]
+struct Reading {
+    moment: Moment,
+    bins: Box<[f32]>,
+}
+
+#[derive(Default)]
+pub struct Trend {
+    recent: VecDeque<Reading>,
+    /// One reading in two to the power of `thinned`, from the first on.
+    whole: Vec<Reading>,
+    thinned: u32,
+    readings: u64,
+    suspicions: Vec<u8>,
+    /// Bytes a second, when each bin was last seen to grow.
+    speeds: Bins,
+}
+
+/// By how much the floor has risen, if it has left the noise of the first quarter behind and is still rising.
+fn gain(readings: &[&Reading], bin: Bin) -> Option<f64> {
+    let quarter = |number: usize| {
+        readings[readings.len() * number / 4..readings.len() * (number + 1) / 4]
+            .iter()
+            .map(|it| it.bins[bin.0])
+    };
+    let [first, second, third, last] =
+        [0, 1, 2, 3].map(|number| quarter(number).fold(f32::INFINITY, f32::min));
+    let is_rising = last > third && third >= second && third > first && quarter(0).all(|bytes| bytes < last);
+    is_rising.then_some(f64::from(last - first))
+}
+
+impl Trend {
+    pub fn add(&mut self, moment: Moment, bins: &Bins) {
+        let reading = Reading { moment, bins: bins.0.iter().map(|bytes| *bytes as f32).collect() };
+        if self.readings.trailing_zeros() >= self.thinned {
+            self.whole.push(reading.clone());
+        }
+        if self.whole.len() > MOST_READINGS {
+            (self.whole, self.thinned) = (self.whole.iter().step_by(2).cloned().collect(), self.thinned + 1);
+        }
+        self.readings += 1;
+        self.recent.push_back(reading);
+        self.recent.drain(..self.recent.len().saturating_sub(MOST_READINGS));
+        self.suspicions.resize(Bin::COUNT, 0);
+        self.suspicions.iter_mut().for_each(|left| *left = left.saturating_sub(1));
+
+        let (recent, whole): (Vec<_>, Vec<_>) = (self.recent.iter().collect(), self.whole.iter().collect());
+        for readings in
+            [&whole[..], &recent[recent.len() / 2..]].into_iter().filter(|it| it.len() >= FEWEST_READINGS)
+        {
+            let seconds = 0.75 * (readings[readings.len() - 1].moment.seconds - readings[0].moment.seconds);
+            let gains = Bins::from_fn(|bin| gain(readings, bin).unwrap_or(0.0));
+            if gains.sum() >= LEAST_GAIN.max(LEAST_BYTES_A_SECOND * seconds) {
+                for bin in Bin::all().filter(|bin| gains[*bin] > 0.0) {
+                    (self.suspicions[bin.0], self.speeds[bin]) = (MEMORY, gains[bin] / seconds);
+                }
+            }
+        }
+    }
+
+    pub fn growing(&self) -> impl Iterator<Item = Bin> {
+        Bin::all().zip(&self.suspicions).filter(|(_, left)| **left > 0).map(|(bin, _)| bin)
+    }
+
+    /// The bin that grows the most, and its bytes a second.
+    pub fn fastest(&self) -> Option<(Bin, f64)> {
+        let speeds = self.growing().filter(|bin| *bin != Bin::FOREIGN).map(|bin| (bin, self.speeds[bin]));
+        speeds.max_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    /// When `bin` grows, if that is only every so many steps. `catches` are the steps and bytes of its survivors.
+    pub fn rhythm(&self, bin: Bin, catches: &[(u64, f64)]) -> Option<Rhythm> {
+        // The least that it will ever be again, which scratch blocks do not raise.
+        let mut floors: Vec<(u64, f32)> =
+            self.recent.iter().map(|it| (it.moment.step, it.bins[bin.0])).collect();
+        (1..floors.len())
+            .rev()
+            .for_each(|index| floors[index - 1].1 = floors[index - 1].1.min(floors[index].1));
+        let ((first_step, first), (last_step, last)) = (floors.first()?, floors.last()?);
+        if let Some(bytes) = catches.iter().map(|(_, bytes)| *bytes).reduce(f64::max) {
+            let about = bytes * (last_step - first_step) as f64 / f64::from(last - first);
+            let large = catches.iter().filter(|(_, caught)| *caught >= bytes / 2.0);
+            return Rhythm::fit(&large.map(|(step, _)| *step..=step + 1).collect::<Vec<_>>(), about);
+        }
+        let largest = floors.windows(2).map(|pair| pair[1].1 - pair[0].1).fold(0.0, f32::max);
+        let jumps = floors.windows(3).filter(|three| three[1].1 - three[0].1 > largest / 3.0);
+        // A reading takes a while, so it may have seen steps after its own.
+        let jumps: Vec<RangeInclusive<u64>> =
+            jumps.map(|three| three[0].0..=three[1].0.midpoint(three[2].0)).collect();
+        let about = (jumps.last()?.start() - jumps[0].start()) as f64 / (jumps.len() - 1) as f64;
+        Rhythm::fit(&jumps, about).filter(|_| (FEWEST_JUMPS..floors.len() / 2).contains(&jumps.len()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    const BIN: Bin = Bin(90);
+
+    /// A reading at every 37th step. Another bin holds noise.
+    fn trend(readings: u64, bytes_at: impl Fn(u64) -> u64) -> Trend {
+        let (mut trend, mut rng) = (Trend::default(), rand_chacha::ChaCha8Rng::seed_from_u64(1));
+        for step in (0..readings).map(|reading| reading * 37) {
+            let mut bins = Bins::default();
+            (bins[BIN], bins[Bin(60)]) = (bytes_at(step) as f64, rng.random_range(0.0..1e7));
+            trend.add(Moment { step, seconds: step as f64 / 100.0 }, &bins);
+        }
+        trend
+    }
+
+    #[test]
+    fn a_bin_is_suspect_soon_and_only_while_it_grows() {
+        assert_eq!(trend(12, |step| 4000 * step).growing().collect::<Vec<_>>(), [BIN]);
+        assert_eq!(trend(400, |step| step / 2000 * 1_000_000).fastest().map(|it| it.0), Some(BIN));
+        assert_eq!(trend(200, |step| 4000 * step.min(1000)).growing().count(), 0);
+    }
+
+    #[test]
+    fn the_census_alone_finds_the_phase_of_a_rare_leak() {
+        let window = trend(48, |step| (step + 223) / 300 * 1_000_000).rhythm(BIN, &[]).unwrap().next(1800);
+        assert!(window.contains(&1877) && window.end() - window.start() < 60, "{window:?}");
+        assert_eq!(trend(48, |step| 4000 * step).rhythm(BIN, &[(70, 4000.0)]), None);
+    }
+}

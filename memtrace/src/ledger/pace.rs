@@ -1,0 +1,55 @@
+//! How often to survey: eagerly until there are enough rounds for a verdict, and then ever more rarely.
+
+use std::time::Duration;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(150);
+const EAGER_ROUNDS: u64 = 32;
+/// While it slows down, a pause is at most this share of the watch so far.
+const SHARE_OF_WATCH: f64 = 1.0 / 12.0;
+
+/// Shares of a core.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    eager: f64,
+    steady: f64,
+}
+
+impl Pace {
+    /// `budget` is the share by which the job may be slowed.
+    pub fn within(budget: Option<f64>) -> Self {
+        match budget {
+            Some(budget) => {
+                Self { eager: (20.0 * budget).clamp(0.02, 0.8), steady: (0.8 * budget).clamp(1e-3, 0.1) }
+            }
+            None => Self { eager: 0.5, steady: 0.1 },
+        }
+    }
+
+    pub fn pause(self, rounds: u64, watched: Duration, round_took: Duration) -> Duration {
+        let [least, most] = [self.eager, self.steady].map(|share| round_took.mul_f64(1.0 / share - 1.0));
+        let pause =
+            if rounds < EAGER_ROUNDS { least } else { watched.mul_f64(SHARE_OF_WATCH).clamp(least, most) };
+        pause.max(SHORTEST_PAUSE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_verdict_comes_soon_and_a_long_watch_costs_little() {
+        let took = Duration::from_millis(100);
+        let rounds_in = |budget, seconds| {
+            let pace = Pace::within(Some(budget));
+            let next = |(rounds, at): &(u64, Duration)| {
+                Some((rounds + 1, *at + took + pace.pause(*rounds, *at, took)))
+            };
+            std::iter::successors(Some((0, Duration::ZERO)), next)
+                .take_while(|it| it.1.as_secs() < seconds)
+                .count()
+        };
+        assert!(rounds_in(0.05, 10) >= 30 && rounds_in(0.01, 20) >= 30);
+        assert!(rounds_in(0.05, 300) < 200 && rounds_in(0.01, 300) < 75);
+    }
+}

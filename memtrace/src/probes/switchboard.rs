@@ -1,0 +1,110 @@
+//! Holds the links of the allocators' probes, and takes them off if the engine is too busy to.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::links::Links;
+use super::meter::Meter;
+use crate::target::Pid;
+
+const GUARD_EVERY: Duration = Duration::from_millis(20);
+
+/// When a probe comes off.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Group {
+    /// At the end of a burst.
+    Allocations,
+    /// At the end of its tail.
+    Releases,
+}
+
+struct State {
+    open: Vec<(Pid, Group, Links)>,
+    /// The reading of the meter at which the guard steps in.
+    limit: f64,
+    has_tripped: bool,
+    closers: Vec<JoinHandle<()>>,
+}
+
+impl State {
+    /// Closing waits for the kernel, so it is done on a thread of its own.
+    fn close_later(&mut self, links: Links) {
+        self.closers.retain(|closer| !closer.is_finished());
+        self.closers.extend(std::thread::Builder::new().spawn(move || drop(links)));
+    }
+
+    fn take(&mut self, is_meant: impl Fn(Pid, Group) -> bool) -> Links {
+        let mut links = Links::default();
+        self.open.extract_if(.., |(pid, group, _)| is_meant(*pid, *group)).for_each(|it| links.absorb(it.2));
+        links
+    }
+}
+
+pub struct Switchboard(Arc<Mutex<State>>);
+
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Switchboard {
+    /// Without a meter there is no guard.
+    pub fn new(meter: Option<Meter>) -> Self {
+        let state = State { open: Vec::new(), limit: f64::INFINITY, has_tripped: false, closers: Vec::new() };
+        let state = Arc::new(Mutex::new(state));
+        let (weak, switchboard) = (Arc::downgrade(&state), Self(state));
+        let Some(meter) = meter else { return switchboard };
+        std::thread::spawn(move || {
+            while let Some(state) = weak.upgrade() {
+                std::thread::sleep(GUARD_EVERY);
+                let mut state = lock(&state);
+                if !state.open.is_empty() && meter.spent() > state.limit {
+                    let links = state.take(|_, _| true);
+                    state.has_tripped = true;
+                    state.close_later(links);
+                }
+            }
+        });
+        switchboard
+    }
+
+    pub fn add(&self, pid: Pid, group: Group, links: Links) {
+        lock(&self.0).open.push((pid, group, links));
+    }
+
+    pub fn set_limit(&self, spent: f64) {
+        lock(&self.0).limit = spent;
+    }
+
+    /// Whether the guard has taken the probes off since this was last asked.
+    pub fn has_tripped(&self) -> bool {
+        std::mem::take(&mut lock(&self.0).has_tripped)
+    }
+
+    pub fn has(&self, pid: Pid) -> bool {
+        lock(&self.0).open.iter().any(|(open, ..)| *open == pid)
+    }
+
+    pub fn take(&self, is_meant: impl Fn(Pid, Group) -> bool) -> Links {
+        lock(&self.0).take(is_meant)
+    }
+
+    pub fn close_later(&self, links: Links) {
+        lock(&self.0).close_later(links);
+    }
+
+    pub fn is_closing(&self) -> bool {
+        let closers = &mut lock(&self.0).closers;
+        closers.retain(|closer| !closer.is_finished());
+        !closers.is_empty()
+    }
+
+    /// Closes these links with all of its own, and waits until they are gone.
+    pub fn close_all(&self, others: Links) {
+        let mut links = self.take(|_, _| true);
+        links.absorb(others);
+        drop(links);
+        let closers = std::mem::take(&mut lock(&self.0).closers);
+        closers.into_iter().for_each(|closer| _ = closer.join());
+    }
+}

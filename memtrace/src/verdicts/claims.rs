@@ -1,0 +1,194 @@
+//! What a site's survivors say that it keeps, before the census has had its word.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::series::{Bin, Bins, Burst, Observation, ObservedStack, Rhythm, Survivor};
+
+/// A stack's older survivors must mostly be there still. A few that seem to be may be look-alikes.
+const LEAST_SURVIVAL: f64 = 0.25;
+/// A process may spend this long on freeing everything before it ends.
+const SHUTDOWN_SECONDS: f64 = 10.0;
+/// A site has stopped if so many empty bursts since its last catch are this unlikely.
+const STOPPED_CHANCE: f64 = 0.02;
+const FEWEST_OCCURRENCES: usize = 3;
+/// Sizes in this many bins are taken to vary over all the bins between.
+const VARIED_BINS: usize = 3;
+
+/// Rates are per unit of the axis, in the bytes that the census counts.
+pub struct Claim<'a> {
+    /// The fastest first.
+    pub stacks: Vec<&'a ObservedStack>,
+    pub bins: Bins,
+    pub blocks_a_byte: f64,
+    pub asked_a_byte: f64,
+    pub period: Option<u64>,
+    pub has_stopped: bool,
+    /// How many bursts caught it, and when the first did.
+    pub catches: usize,
+    pub since: f64,
+    pub processes: BTreeSet<usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Sighting<'a> {
+    process: usize,
+    survivor: &'a Survivor,
+}
+
+impl Sighting<'_> {
+    fn bytes(&self) -> f64 {
+        self.survivor.held_bytes as f64 * self.survivor.weight
+    }
+}
+
+pub struct Claims<'a, 'b> {
+    pub observation: &'a Observation,
+    pub bursts: &'a [Burst],
+    /// How fast each bin grows.
+    pub room: &'b Bins,
+}
+
+impl<'a> Claims<'a, '_> {
+    fn is_alive(&self, sighting: &Sighting) -> bool {
+        let process = &self.observation.processes[sighting.process];
+        let end = process
+            .until
+            .map_or(f64::INFINITY, |until| until - SHUTDOWN_SECONDS.min((until - process.since) / 4.0));
+        sighting.survivor.died.is_none_or(|died| died >= end)
+    }
+
+    /// The survivors that are still there, if the stack keeps its blocks for good.
+    fn kept(&self, stack: &'a ObservedStack, mature_before: f64) -> Vec<Sighting<'a>> {
+        let all = stack.tracks.iter().flat_map(|track| {
+            track.survivors.iter().map(|survivor| Sighting { process: track.process, survivor })
+        });
+        let mature: Vec<Sighting> =
+            all.clone().filter(|it| it.survivor.born.seconds <= mature_before).collect();
+        let lasts = mature.iter().filter(|it| self.is_alive(it)).count() as f64
+            >= LEAST_SURVIVAL * mature.len() as f64;
+        all.filter(|it| lasts && self.is_alive(it)).collect()
+    }
+
+    /// How much of the job the bursts from `first` on saw of a bin.
+    fn exposure(&self, first: u32, bin: Bin) -> f64 {
+        let length =
+            |burst: &Burst| if self.observation.clock.is_some() { burst.steps } else { burst.seconds };
+        let bursts = self.bursts.iter().filter(|burst| burst.number >= first && burst.sees(bin));
+        bursts.map(|burst| length(burst) * burst.coverage).sum()
+    }
+
+    /// `None` if the site keeps nothing.
+    pub fn of(&self, site: &[&'a ObservedStack]) -> Option<Claim<'a>> {
+        let survivors = site.iter().flat_map(|stack| &stack.tracks).flat_map(|track| &track.survivors);
+        let first_seen = survivors.map(|survivor| survivor.born.seconds).reduce(f64::min)?;
+        let mature_before = first_seen.midpoint(self.observation.seconds);
+        let stacks: Vec<_> = site.iter().map(|stack| (*stack, self.kept(stack, mature_before))).collect();
+        let all: Vec<Sighting> = stacks.iter().flat_map(|(_, kept)| kept).copied().collect();
+        let since = all
+            .iter()
+            .map(|it| it.survivor.born.seconds)
+            .reduce(f64::min)
+            .filter(|it| *it <= mature_before)?;
+        let mut by_bin = Bins::default();
+        all.iter().for_each(|it| by_bin[it.survivor.bin] += it.bytes());
+        // What was set up once must not outvote what grows.
+        let weight = |bin: &Bin| by_bin[*bin] * if self.room[*bin] > 0.0 { 1.0 } else { 1e-3 };
+        let main = Bin::all().max_by(|a, b| weight(a).total_cmp(&weight(b)))?;
+        let catches: BTreeSet<u32> = all.iter().map(|it| it.survivor.burst).collect();
+        // A warm-up may lie in the first third.
+        let first = *catches.iter().nth(catches.len() / 3)?;
+        let first = if catches.len() < 6 { *catches.first()? } else { first };
+
+        let mut bins = Bins::default();
+        let mut rates: Vec<(&ObservedStack, f64)> =
+            stacks.iter().map(|(stack, kept)| (*stack, self.add_stack(kept, first, &mut bins))).collect();
+        rates.retain(|(_, rate)| *rate > 0.0);
+        rates.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let processes: BTreeSet<usize> = all.iter().map(|it| it.process).collect();
+        let in_main: Vec<Sighting> = all.iter().filter(|it| it.survivor.bin == main).copied().collect();
+        let rhythm = processes.iter().find_map(|process| self.rhythm(&in_main, *process));
+        if let Some((_, rate)) = &rhythm {
+            // Bursts that aim at it catch far more than their share.
+            let factor = rate / bins[main].max(1e-9);
+            bins.0.iter_mut().for_each(|bytes| *bytes *= factor);
+        }
+        let sum =
+            |of: fn(&Survivor) -> f64| all.iter().map(|it| of(it.survivor) * it.survivor.weight).sum::<f64>();
+        let held = by_bin.sum().max(1.0);
+        Some(Claim {
+            stacks: rates.into_iter().map(|(stack, _)| stack).collect(),
+            blocks_a_byte: sum(|_| 1.0) / held,
+            asked_a_byte: sum(|it| it.asked_bytes as f64) / held,
+            has_stopped: rhythm.is_none() && self.has_stopped(&catches, main),
+            period: rhythm.map(|(rhythm, _)| rhythm.period),
+            catches: catches.len(),
+            bins,
+            since,
+            processes,
+        })
+        .filter(|claim| !claim.stacks.is_empty())
+    }
+
+    /// Adds one stack's rates to `bins`, and returns their sum.
+    fn add_stack(&self, kept: &[Sighting], first: u32, bins: &mut Bins) -> f64 {
+        let mut bytes: BTreeMap<Bin, f64> = BTreeMap::new();
+        for sighting in kept.iter().filter(|it| it.survivor.burst >= first) {
+            *bytes.entry(sighting.survivor.bin).or_default() += sighting.bytes();
+        }
+        let rate_of = |(bin, bytes): (&Bin, &f64)| {
+            let exposure = self.exposure(first, *bin);
+            (*bin, if exposure > 0.0 { bytes / exposure } else { 0.0 })
+        };
+        let rates: Vec<(Bin, f64)> = bytes.iter().map(rate_of).collect();
+        let total: f64 = rates.iter().map(|(_, rate)| rate).sum();
+        match rates[..] {
+            // A few catches cannot show how sizes that vary are spread, but the census does.
+            [(least, _), .., (most, _)]
+                if rates.len() >= VARIED_BINS && least.is_glibc() && most.is_glibc() =>
+            {
+                let between = (least.0..=most.0).map(Bin);
+                let weight = |bin: Bin| self.room[bin] + 1e-9;
+                let all: f64 = between.clone().map(weight).sum();
+                between.for_each(|bin| bins[bin] += total * weight(bin) / all);
+            }
+            _ => rates.iter().for_each(|(bin, rate)| bins[*bin] += rate),
+        }
+        total
+    }
+
+    fn has_stopped(&self, catches: &BTreeSet<u32>, bin: Bin) -> bool {
+        let (Some(first), Some(last)) = (catches.first(), catches.last()) else { return true };
+        let looks = self.bursts.iter().filter(|burst| burst.sees(bin) && burst.number >= *first);
+        let (until_last, empty): (Vec<_>, Vec<_>) = looks.partition(|burst| burst.number <= *last);
+        let chance = catches.len() as f64 / (until_last.len() + 1) as f64;
+        (1.0 - chance).max(0.0).powi(empty.len() as i32) < STOPPED_CHANCE
+    }
+
+    /// The rhythm of one process's catches in one bin, and the rate that it implies for the job.
+    fn rhythm(&self, sightings: &[Sighting], process: usize) -> Option<(Rhythm, f64)> {
+        let bin = sightings.first().filter(|_| self.observation.clock.is_some())?.survivor.bin;
+        let mut by_step: BTreeMap<u64, f64> = BTreeMap::new();
+        for sighting in sightings.iter().filter(|it| it.process == process) {
+            *by_step.entry(sighting.survivor.born.step).or_default() += sighting.bytes();
+        }
+        let gain = |process: usize| {
+            self.observation.ledger.processes.get(&process).map_or(0.0, |it| it.gains.bins[bin])
+        };
+        let share = gain(process) / self.observation.ledger.processes.keys().map(|it| gain(*it)).sum::<f64>();
+        let bytes = by_step.values().sum::<f64>() / by_step.len() as f64 / share;
+        let fit = |slack: u64| {
+            Rhythm::fit(
+                &by_step.keys().map(|step| *step..=step + slack).collect::<Vec<_>>(),
+                bytes / self.room[bin],
+            )
+        };
+        let rhythm = fit(0).or_else(|| fit(1)).filter(|_| by_step.len() >= FEWEST_OCCURRENCES)?;
+        // Aimed bursts would lend their own rhythm to a leak that comes by chance, but then most would be empty.
+        let looks = self.bursts.iter().filter(|burst| burst.sees(bin)).map(|burst| {
+            let due = *rhythm.next(burst.whole_steps.start).end();
+            burst.whole_steps.end.saturating_sub(due).div_ceil(rhythm.period) as f64 * burst.coverage
+        });
+        let is_kept = by_step.len() as f64 >= 0.6 * looks.sum::<f64>();
+        is_kept.then_some((rhythm.clone(), bytes / rhythm.period as f64))
+    }
+}
