@@ -14,10 +14,6 @@ fn watch(arguments: &[&str]) -> Outcome {
     Tracer::watch(&Program::build(&["growth.c"], &[]).start(arguments), &WATCH)
 }
 
-fn assert_near(value: &Value, expected: f64) {
-    assert!((value.as_f64().unwrap() / expected - 1.0).abs() < 0.15, "{value} is not near {expected}");
-}
-
 /// The one finding, after checking that `row` holds the job's growth.
 fn only_finding<'a>(outcome: &'a Outcome, verdict: &str, row: &str) -> &'a Value {
     let ledger = &outcome.json["ledger"];

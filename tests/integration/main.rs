@@ -3,10 +3,12 @@
 #[macro_use]
 mod support;
 
+mod bursts;
 mod clocks;
 mod errors;
 mod exact;
 mod frameworks;
+mod guest;
 mod ledger;
 mod lifecycle;
 mod python;

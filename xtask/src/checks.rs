@@ -109,5 +109,5 @@ pub fn lint(shell: &Shell) -> Result<()> {
     let python = python::environment(shell, "tests/requirements/lint.txt")?;
     cmd!(shell, "{python} -m ruff check .").run()?;
     cmd!(shell, "{python} -m ruff format --check .").run()?;
-    Ok(cmd!(shell, "{python} -m mypy --strict examples").run()?)
+    Ok(cmd!(shell, "{python} -m mypy --strict examples bench").run()?)
 }

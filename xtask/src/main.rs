@@ -1,5 +1,6 @@
 //! `cargo xtask`: every task fetches what it needs.
 
+mod bench;
 mod checks;
 mod demo;
 mod ebpf;
@@ -34,6 +35,12 @@ enum Task {
         /// Parts of test names [default: the tests that depend on the kernel most]
         tests: Vec<String>,
     },
+    /// Measure what memtrace costs, beside memray, heaptrack and memleak's probes. Keep the machine idle
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Run rustfmt, clippy, ruff and mypy, and check that generated files match their sources
     Lint,
     /// Rebuild the committed eBPF object
@@ -49,6 +56,7 @@ fn main() -> Result<()> {
         Task::Demo => demo::run(&shell),
         Task::Test { arguments } => checks::test(&shell, &arguments),
         Task::TestVm { kernel, command, tests } => checks::test_in_guests(&shell, kernel, command, &tests),
+        Task::Bench { arguments } => bench::run(&shell, &arguments),
         Task::Lint => checks::lint(&shell),
         Task::BuildEbpf => ebpf::Toolchain::fetch(&shell)?.update(),
         Task::PythonLayouts => python_layouts::update(&shell),

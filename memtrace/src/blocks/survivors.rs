@@ -65,11 +65,10 @@ impl Survivors {
     pub fn end_burst<'a, I: Image + 'a>(
         &mut self,
         burst: Burst,
-        counts: impl Fn(u64) -> bool,
+        is_measured: impl Fn(u64) -> bool,
         image_of: impl Fn(u32) -> Option<&'a I>,
     ) {
-        let mut caught: Vec<(Place, Caught)> =
-            self.caught.drain().filter(|(_, it)| counts(it.ticks)).collect();
+        let mut caught: Vec<(Place, Caught)> = self.caught.drain().collect();
         // Half of the sample is spread evenly, and half goes by size.
         let (count, all_bytes) =
             (caught.len() as f64, caught.iter().map(|(_, it)| it.bytes as f64).sum::<f64>());
@@ -80,7 +79,7 @@ impl Survivors {
             memtrace_ebpf::mix(memtrace_ebpf::mix(1, address), burst.number.into()) as f64 / u64::MAX as f64
         };
         caught.retain(|((_, address), it)| lot(*address) <= chance(it.bytes));
-        for (place @ (process, address), Caught { owner, bytes, born, .. }) in caught {
+        for (place @ (process, address), Caught { owner, bytes, born, ticks }) in caught {
             let Some(image) = image_of(process) else { continue };
             let print = Fingerprint::take(image, address, bytes, owner.memory == MemoryKind::Python);
             let (held_bytes, bin) = match print.home {
@@ -99,6 +98,7 @@ impl Survivors {
                 held_bytes,
                 bin,
                 weight,
+                is_measured: is_measured(ticks),
             };
             self.alive.insert(place, self.kept.len());
             self.kept.push(Kept { owner, address, survivor, print, next_look: born.seconds + 1.0 });

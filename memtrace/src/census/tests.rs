@@ -151,9 +151,6 @@ fn one_mapping_may_hold_a_pool_a_large_chunk_and_other_pages() {
     image.words[..6].copy_from_slice(&POOL_HEAD);
     image.words[4 * 512 + 1] = (4 * PAGE) | 2;
     let census = image.census(Area::Anonymous).unwrap();
-    assert_eq!(
-        (census.bins[crate::series::Bin::of_python_class(1)] as u64, census.free_python),
-        (320, 16384 - 320)
-    );
+    assert_eq!((census.bins[Bin::of_python_class(1)] as u64, census.free_python), (320, 16384 - 320));
     assert_eq!((census.live_heap, census.other), (3 * PAGE, 2 * PAGE));
 }

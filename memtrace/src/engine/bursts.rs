@@ -1,21 +1,17 @@
 //! Carries out the governor's decisions: puts the allocators' probes on and off, and books each burst.
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
 use memtrace_ebpf::settings::Sampling;
-use memtrace_ebpf::size_class;
 
 use super::Engine;
 use super::traced::Traced;
 use crate::blocks::Survivors;
-use crate::governor::{Governor, Now, Phase};
+use crate::governor::{Aim, Governor, Now, Phase};
 use crate::probes::switchboard::Group;
-use crate::series::{Bin, Burst, Rhythm};
+use crate::series::Burst;
 use crate::target::Pid;
 
-/// More processes than this take turns.
-const MOST_AT_ONCE: usize = 4;
 /// Above this, following every block would take too much of memtrace's own memory.
 const MOST_LIVE_BLOCKS: usize = 2_000_000;
 
@@ -41,8 +37,8 @@ pub struct Bursts {
     pub seen: (f64, f64),
     pub is_muted: bool,
     /// The processes in which something grows that a burst can catch.
-    growing: Vec<Pid>,
-    rhythm: Option<Rhythm>,
+    pub growing: Vec<Pid>,
+    pub aim: Aim,
     switches: u64,
     ticks: u64,
 }
@@ -58,7 +54,7 @@ impl Bursts {
 
     /// Whether the next few milliseconds may bring a decision.
     pub fn is_urgent(&self) -> bool {
-        let is_aiming = self.rhythm.is_some() && self.governor.as_ref().is_some_and(Governor::has_credit);
+        let is_aiming = self.aim.rhythm.is_some() && self.governor.as_ref().is_some_and(Governor::has_credit);
         self.open.is_some() || is_aiming
     }
 
@@ -91,7 +87,7 @@ impl Engine {
             before == Phase::Continuous && (self.quality.lost_events > 0 || live_blocks > MOST_LIVE_BLOCKS);
         let is_cut_short = self.switchboard.has_tripped() || is_overwhelmed;
         let is_wanted = is_current && !self.bursts.growing.is_empty() && !self.switchboard.is_closing();
-        governor.advance(now, is_wanted && !is_cut_short, self.bursts.rhythm.as_ref());
+        governor.advance(now, is_wanted && !is_cut_short, &self.bursts.aim);
         if is_cut_short {
             governor.interrupt();
         }
@@ -133,59 +129,8 @@ impl Engine {
         }
     }
 
-    /// The growing bins whose allocator can be probed.
-    fn suspects<'a>(&'a self, process: &'a Traced) -> impl Iterator<Item = Bin> {
-        let image = &process.image;
-        let has_rival =
-            image.unwinder.modules().iter().any(|module| self.catalogue.has_rival_heap(module.id));
-        image.suspicions.trend.growing().filter(move |bin| match bin {
-            &Bin::FOREIGN => has_rival,
-            bin => !bin.is_python() || image.pool_probes.is_some(),
-        })
-    }
-
-    /// Works out, after a round or a burst, whom to probe and when.
-    pub(super) fn aim(&mut self) {
-        let growing = self.running.values().filter(|process| self.suspects(process).next().is_some());
-        let mut growing: Vec<&Traced> = growing.collect();
-        growing.sort_by_key(|process| process.ticker);
-        let speeds =
-            growing.iter().filter_map(|process| Some((*process, process.image.suspicions.trend.fastest()?)));
-        let fastest = speeds.clone().map(|(_, (_, speed))| speed).fold(0.0, f64::max);
-        // Other ranks run ahead of the clock or behind it, so the lowest that leaks shows the phase.
-        let rhythm = speeds.into_iter().find(|(_, (_, speed))| *speed >= fastest / 2.0).and_then(
-            |(process, (bin, _))| {
-                let mut catches = BTreeMap::new();
-                for (owner, survivor) in self.bursts.survivors.iter() {
-                    if (owner.process as usize, survivor.bin, survivor.died) == (process.index(), bin, None) {
-                        *catches.entry(survivor.born.step).or_default() +=
-                            survivor.held_bytes as f64 * survivor.weight;
-                    }
-                }
-                process.image.suspicions.trend.rhythm(bin, &catches.into_iter().collect::<Vec<_>>())
-            },
-        );
-        self.bursts.growing = growing.iter().map(|process| process.target.pid).collect();
-        self.bursts.rhythm = rhythm;
-    }
-
     fn begin_burst(&mut self, now: Now) {
-        let growing = &self.bursts.growing;
-        let turn = growing.iter().cycle().skip(self.quality.bursts as usize * MOST_AT_ONCE % growing.len());
-        let pids: Vec<Pid> = turn.take(growing.len().min(MOST_AT_ONCE)).copied().collect();
-        let coverage = pids.len() as f64 / growing.len() as f64;
-        let mut record =
-            Burst { number: self.quality.bursts, start: self.timeline.now(), coverage, ..Burst::default() };
-        for bin in
-            pids.iter().filter_map(|pid| self.running.get(pid)).flat_map(|process| self.suspects(process))
-        {
-            match bin {
-                Bin::FOREIGN => record.sizes = size_class::Set::ALL,
-                _ if bin.is_python() => record.has_objects = true,
-                // An aligned block's chunk can be a little larger than its request implies.
-                _ => [bin.0 - 1, bin.0].into_iter().for_each(|class| record.sizes.insert(class)),
-            }
-        }
+        let (pids, record) = self.plan_burst();
         let has_objects = record.has_objects;
         let lost_events = self.quality.lost_events;
         self.bursts.open =
@@ -229,7 +174,7 @@ impl Engine {
         let usual_step = self.steps.clock.usual_step_seconds();
         let Some(Open { record, began, ticks, pids, .. }) = &mut self.bursts.open else { return };
         let lasted = now.seconds - began.seconds;
-        let at_full_speed = (lasted - (now.spent - began.spent) / pids.len() as f64).max(lasted / 8.0);
+        let at_full_speed = (lasted - (now.spent - began.spent) / pids.len().max(1) as f64).max(lasted / 8.0);
         (record.steps, record.seconds) = (at_full_speed / usual_step, at_full_speed);
         if let [first, .., last] = ticks[..] {
             record.whole_steps = first..last;
@@ -247,13 +192,13 @@ impl Engine {
         log::debug!(
             "burst of {pids:?} cost {:.3} s, {:?}: {record:?}",
             self.cost.spent() - began.spent,
-            self.bursts.rhythm
+            self.bursts.aim
         );
         if is_whole && lost_events == self.quality.lost_events {
             self.bursts.seen = (self.bursts.seen.0 + record.steps, self.bursts.seen.1 + record.seconds);
-            let counts = |seen: u64| ticks.len() < 2 || (1..ticks.len() as u64).contains(&seen);
+            let is_measured = |seen: u64| ticks.len() < 2 || (1..ticks.len() as u64).contains(&seen);
             let memories = Traced::memories(&self.running);
-            self.bursts.survivors.end_burst(record, counts, |process| memories.get(&process).copied());
+            self.bursts.survivors.end_burst(record, is_measured, |process| memories.get(&process).copied());
         } else {
             self.bursts.survivors.discard_burst();
         }

@@ -36,6 +36,13 @@ impl Engine {
             mapping::STACK => {}
             // glibc maps a large block by itself, so those are all seen, probes or none.
             mapping::PRIVATE | mapping::MOVED if is_glibc => owner.memory = MemoryKind::Heap,
+            mapping::BREAK if is_glibc => {
+                return process
+                    .image
+                    .suspicions
+                    .trend
+                    .note_break(self.timeline.now().step, call.address + call.size);
+            }
             // An arena serves every line. The census counts what is in it.
             _ if is_arena || allocator.is_some() => return,
             mapping::MOVED => {

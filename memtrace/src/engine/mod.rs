@@ -1,5 +1,6 @@
 //! Drives one watch: takes the kernel's events and the passing time, and gives an [`Observation`].
 
+mod aim;
 mod bursts;
 mod catalogue;
 mod cost;

@@ -12,13 +12,18 @@ use crate::series::Rhythm;
 /// The shares of the budget that are spent. The rest is for the census, and for what the meter misses.
 const CONTINUOUS_SHARE: f64 = 0.8;
 const BURST_SHARE: f64 = 0.65;
+/// Slower growth than this, in bytes a second, gets less of the budget: it is mostly a warm-up, and never urgent.
+const URGENT_SPEED: f64 = 20e3;
+const LEAST_URGENCY: f64 = 0.15;
 /// Credit is saved for this long at most, which bounds what one step can lose.
 const SAVING_SECONDS: f64 = 3.0;
 const LEAST_SAVINGS: f64 = 0.06;
 /// A burst ends with the step in which it has cost this much, or else when it has cost the most.
 const USUAL_COST: f64 = 0.025;
-const MOST_COST: f64 = 0.11;
-const MOST_TAIL_COST: f64 = 0.04;
+const MOST_COST: f64 = 0.09;
+const MOST_TAIL_COST: f64 = 0.03;
+/// A search for something rare goes on for longer, which wastes less on partial steps.
+const SEARCH_COST: f64 = 0.08;
 const LONGEST_SECONDS: f64 = 2.0;
 const LONGEST_TAIL_SECONDS: f64 = 1.0;
 /// An aimed burst opens this many steps early, since it counts only from its first tick on.
@@ -47,6 +52,16 @@ pub enum Phase {
     Burst,
     /// Only releases are traced, so that a step's scratch blocks are not taken for survivors.
     Tail,
+}
+
+/// What the next burst is for.
+#[derive(Clone, Debug, Default)]
+pub struct Aim {
+    /// Of all that grows.
+    pub bytes_a_second: f64,
+    /// Most steps add no block of the size that grows the most.
+    pub is_rare: bool,
+    pub rhythm: Option<Rhythm>,
 }
 
 pub struct Governor {
@@ -107,21 +122,32 @@ impl Governor {
         self.phase = Phase::Idle;
     }
 
-    /// The phase from now on. `is_wanted` says whether anything grows, and the last burst's probes are gone.
-    pub fn advance(&mut self, now: Now, is_wanted: bool, rhythm: Option<&Rhythm>) -> Phase {
-        let share = self.share * if self.phase == Phase::Continuous { CONTINUOUS_SHARE } else { BURST_SHARE };
+    /// The phase from now on. `may_burst` says whether anything grows, and the last burst's probes are gone.
+    pub fn advance(&mut self, now: Now, may_burst: bool, aim: &Aim) -> Phase {
+        let urgency = match self.bursts {
+            0 => 1.0,
+            _ => (aim.bytes_a_second / URGENT_SPEED).clamp(LEAST_URGENCY, 1.0),
+        };
+        let share = self.share
+            * if self.phase == Phase::Continuous { CONTINUOUS_SHARE } else { BURST_SHARE * urgency };
         let earned = share * (now.seconds - self.last.seconds);
         let most = (SAVING_SECONDS * self.share).max(LEAST_SAVINGS);
         self.credit = (self.credit + earned - (now.spent - self.last.spent)).min(most);
         let phase = self.phase;
         let next = match phase {
             Phase::Continuous if self.credit < 0.0 => Phase::Idle,
-            Phase::Idle if is_wanted && self.may_begin(now, rhythm) => Phase::Burst,
-            Phase::Burst if self.has_enough(now) => Phase::Tail,
+            Phase::Idle if may_burst && self.may_begin(now, aim.rhythm.as_ref()) => Phase::Burst,
+            Phase::Burst if self.has_enough(now, if aim.is_rare { SEARCH_COST } else { USUAL_COST }) => {
+                Phase::Tail
+            }
             Phase::Tail if self.has_settled(now) => Phase::Idle,
             same => same,
         };
         if next != self.phase {
+            if next == Phase::Idle {
+                // Savings must not buy a second burst within one long step.
+                self.credit = self.credit.min(0.0);
+            }
             (self.phase, self.began, self.at_tick, self.tick_cost) = (next, now, 0.0, 0.0);
             self.bursts += u32::from(next == Phase::Burst);
         }
@@ -148,7 +174,7 @@ impl Governor {
         self.has_credit() && target - now.step <= LEAD_STEPS.max(2 * stride)
     }
 
-    fn has_enough(&mut self, now: Now) -> bool {
+    fn has_enough(&mut self, now: Now, allowance: f64) -> bool {
         let (cost, ticks) = (now.spent - self.began.spent, now.ticks - self.began.ticks);
         let is_long = now.seconds - self.began.seconds >= LONGEST_SECONDS;
         let has_ticked = now.ticks > self.last.ticks;
@@ -157,7 +183,7 @@ impl Governor {
         }
         let is_done = match self.target {
             Some(target) => now.step > target,
-            None => cost + self.tick_cost / 2.0 >= USUAL_COST,
+            None => cost + self.tick_cost / 2.0 >= allowance,
         };
         // Ranks and threads are summed, so no step can have lost more than this.
         cost - self.at_tick >= MOST_COST

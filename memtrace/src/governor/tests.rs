@@ -25,8 +25,9 @@ fn simulate(
     const TURN: f64 = 0.002;
     let (mut governor, mut now, mut outcome) = (Governor::new(budget), Now::default(), Outcome::default());
     let (mut work, mut closed_at, mut spent_before, mut is_whole) = (0.0, 0.0, 0.0, false);
+    let aim = Aim { bytes_a_second: 1e6, is_rare: rhythm.is_some(), rhythm };
     while now.seconds < 300.0 {
-        let phase = governor.advance(now, is_wanted && now.seconds >= closed_at, rhythm.as_ref());
+        let phase = governor.advance(now, is_wanted && now.seconds >= closed_at, &aim);
         let factor = match phase {
             Phase::Continuous | Phase::Burst => factor,
             Phase::Tail => factor / 3.0,

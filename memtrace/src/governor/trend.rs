@@ -12,7 +12,10 @@ const MEMORY: u8 = 8;
 /// Less than this, in all bins together, is not worth a burst.
 const LEAST_GAIN: f64 = 8e3;
 const LEAST_BYTES_A_SECOND: f64 = 200.0;
-const FEWEST_JUMPS: usize = 3;
+const FEWEST_SIGHTINGS: usize = 3;
+const KEPT_EXTENSIONS: usize = 4;
+/// Almost any few steps fit a shorter period, and bursts hit such a one by chance.
+const SHORTEST_GUESS: u64 = 10;
 
 #[derive(Clone)]
 struct Reading {
@@ -30,6 +33,9 @@ pub struct Trend {
     suspicions: Vec<u8>,
     /// Bytes a second, when each bin was last seen to grow.
     speeds: Bins,
+    /// The last steps in which the program break reached a new high, and that high.
+    extensions: VecDeque<u64>,
+    highest_break: u64,
 }
 
 /// By how much the floor has risen, if it has left the noise of the first quarter behind and is still rising.
@@ -74,14 +80,26 @@ impl Trend {
         }
     }
 
-    pub fn growing(&self) -> impl Iterator<Item = Bin> {
-        Bin::all().zip(&self.suspicions).filter(|(_, left)| **left > 0).map(|(bin, _)| bin)
+    pub fn note_break(&mut self, step: u64, address: u64) {
+        let is_apart = self.extensions.back().is_none_or(|last| step > last + 1);
+        if address > self.highest_break && is_apart {
+            self.extensions.push_back(step);
+            self.extensions.drain(..self.extensions.len().saturating_sub(KEPT_EXTENSIONS));
+        }
+        self.highest_break = self.highest_break.max(address);
+    }
+
+    /// With their bytes a second.
+    pub fn growing(&self) -> impl Iterator<Item = (Bin, f64)> {
+        Bin::all()
+            .zip(&self.suspicions)
+            .filter(|(_, left)| **left > 0)
+            .map(|(bin, _)| (bin, self.speeds[bin]))
     }
 
     /// The bin that grows the most, and its bytes a second.
     pub fn fastest(&self) -> Option<(Bin, f64)> {
-        let speeds = self.growing().filter(|bin| *bin != Bin::FOREIGN).map(|bin| (bin, self.speeds[bin]));
-        speeds.max_by(|a, b| a.1.total_cmp(&b.1))
+        self.growing().filter(|(bin, _)| *bin != Bin::FOREIGN).max_by(|a, b| a.1.total_cmp(&b.1))
     }
 
     /// When `bin` grows, if that is only every so many steps. `catches` are the steps and bytes of its survivors.
@@ -93,18 +111,34 @@ impl Trend {
             .rev()
             .for_each(|index| floors[index - 1].1 = floors[index - 1].1.min(floors[index].1));
         let ((first_step, first), (last_step, last)) = (floors.first()?, floors.last()?);
-        if let Some(bytes) = catches.iter().map(|(_, bytes)| *bytes).reduce(f64::max) {
+        let by_catches = || {
+            let bytes = catches.iter().map(|(_, bytes)| *bytes).reduce(f64::max)?;
             let about = bytes * (last_step - first_step) as f64 / f64::from(last - first);
             let large = catches.iter().filter(|(_, caught)| *caught >= bytes / 2.0);
-            return Rhythm::fit(&large.map(|(step, _)| *step..=step + 1).collect::<Vec<_>>(), about);
+            Rhythm::fit(&large.map(|(step, _)| *step..=step + 1).collect::<Vec<_>>(), about)
+        };
+        match catches.len() {
+            FEWEST_SIGHTINGS.. => by_catches(),
+            _ => self.rhythm_of_extensions().or_else(by_catches).or_else(|| Self::rhythm_of_jumps(&floors)),
         }
+    }
+
+    /// A large block that is kept extends the heap, or makes the next step's scratch blocks do so.
+    fn rhythm_of_extensions(&self) -> Option<Rhythm> {
+        let sightings: Vec<_> = self.extensions.iter().map(|step| step.saturating_sub(1)..=*step).collect();
+        let shortest = sightings.windows(2).map(|pair| pair[1].end() - pair[0].end()).min()?;
+        Rhythm::fit(&sightings, shortest as f64)
+            .filter(|it| it.period >= SHORTEST_GUESS && sightings.len() >= FEWEST_SIGHTINGS)
+    }
+
+    fn rhythm_of_jumps(floors: &[(u64, f32)]) -> Option<Rhythm> {
         let largest = floors.windows(2).map(|pair| pair[1].1 - pair[0].1).fold(0.0, f32::max);
         let jumps = floors.windows(3).filter(|three| three[1].1 - three[0].1 > largest / 3.0);
         // A reading takes a while, so it may have seen steps after its own.
         let jumps: Vec<RangeInclusive<u64>> =
             jumps.map(|three| three[0].0..=three[1].0.midpoint(three[2].0)).collect();
         let about = (jumps.last()?.start() - jumps[0].start()) as f64 / (jumps.len() - 1) as f64;
-        Rhythm::fit(&jumps, about).filter(|_| (FEWEST_JUMPS..floors.len() / 2).contains(&jumps.len()))
+        Rhythm::fit(&jumps, about).filter(|_| (FEWEST_SIGHTINGS..floors.len() / 2).contains(&jumps.len()))
     }
 }
 
@@ -129,7 +163,7 @@ mod tests {
 
     #[test]
     fn a_bin_is_suspect_soon_and_only_while_it_grows() {
-        assert_eq!(trend(12, |step| 4000 * step).growing().collect::<Vec<_>>(), [BIN]);
+        assert_eq!(trend(12, |step| 4000 * step).growing().map(|it| it.0).collect::<Vec<_>>(), [BIN]);
         assert_eq!(trend(400, |step| step / 2000 * 1_000_000).fastest().map(|it| it.0), Some(BIN));
         assert_eq!(trend(200, |step| 4000 * step.min(1000)).growing().count(), 0);
     }
@@ -139,5 +173,14 @@ mod tests {
         let window = trend(48, |step| (step + 223) / 300 * 1_000_000).rhythm(BIN, &[]).unwrap().next(1800);
         assert!(window.contains(&1877) && window.end() - window.start() < 60, "{window:?}");
         assert_eq!(trend(48, |step| 4000 * step).rhythm(BIN, &[(70, 4000.0)]), None);
+    }
+
+    #[test]
+    fn extensions_of_the_heap_show_a_phase_that_is_too_short_for_the_census() {
+        let mut trend = trend(48, |step| step / 20 * 1_000_000);
+        [(1619, 5), (1630, 4), (1640, 6), (1679, 7)]
+            .into_iter()
+            .for_each(|(step, end)| trend.note_break(step, end));
+        assert_eq!(trend.rhythm(BIN, &[]).unwrap().next(1700), 1719..=1719);
     }
 }

@@ -4,31 +4,31 @@ use std::time::Duration;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(150);
 const EAGER_ROUNDS: u64 = 32;
-/// While it slows down, a pause is at most this share of the watch so far.
-const SHARE_OF_WATCH: f64 = 1.0 / 12.0;
 
-/// Shares of a core.
 #[derive(Clone, Copy)]
 pub struct Pace {
+    /// Shares of a core.
     eager: f64,
     steady: f64,
+    /// In between, a pause is this share of the watch so far.
+    spacing: f64,
 }
 
 impl Pace {
     /// `budget` is the share by which the job may be slowed.
     pub fn within(budget: Option<f64>) -> Self {
-        match budget {
-            Some(budget) => {
-                Self { eager: (20.0 * budget).clamp(0.02, 0.8), steady: (0.8 * budget).clamp(1e-3, 0.1) }
-            }
-            None => Self { eager: 0.5, steady: 0.1 },
+        let Some(budget) = budget else { return Self { eager: 0.5, steady: 0.1, spacing: 1.0 / 32.0 } };
+        Self {
+            eager: (20.0 * budget).clamp(0.15, 0.8),
+            steady: (0.5 * budget).clamp(1e-3, 0.1),
+            spacing: 1.0 / (560.0 * budget).clamp(8.0, 32.0),
         }
     }
 
     pub fn pause(self, rounds: u64, watched: Duration, round_took: Duration) -> Duration {
         let [least, most] = [self.eager, self.steady].map(|share| round_took.mul_f64(1.0 / share - 1.0));
         let pause =
-            if rounds < EAGER_ROUNDS { least } else { watched.mul_f64(SHARE_OF_WATCH).clamp(least, most) };
+            if rounds < EAGER_ROUNDS { least } else { watched.mul_f64(self.spacing).clamp(least, most) };
         pause.max(SHORTEST_PAUSE)
     }
 }

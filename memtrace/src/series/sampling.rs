@@ -42,6 +42,8 @@ pub struct Survivor {
     pub bin: Bin,
     /// How many of the burst's survivors it stands for.
     pub weight: f64,
+    /// False if it is from the partial step at either end, which the burst's length leaves out.
+    pub is_measured: bool,
 }
 
 impl Sampling {

@@ -132,7 +132,10 @@ impl<'a> Claims<'a, '_> {
     /// Adds one stack's rates to `bins`, and returns their sum.
     fn add_stack(&self, kept: &[Sighting], first: u32, bins: &mut Bins) -> f64 {
         let mut bytes: BTreeMap<Bin, f64> = BTreeMap::new();
-        for sighting in kept.iter().filter(|it| it.survivor.burst >= first) {
+        let late = kept.iter().filter(|it| it.survivor.burst >= first);
+        // What is rare may have come only in partial steps, and a rough rate is better than none.
+        let has_measured = late.clone().any(|it| it.survivor.is_measured);
+        for sighting in late.filter(|it| it.survivor.is_measured == has_measured) {
             *bytes.entry(sighting.survivor.bin).or_default() += sighting.bytes();
         }
         let rate_of = |(bin, bytes): (&Bin, &f64)| {

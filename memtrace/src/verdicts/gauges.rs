@@ -9,7 +9,7 @@ use crate::series::{
 };
 
 /// The survey is eager at first. This many of its rounds are kept, however crowded.
-const EVEN_POINTS: usize = 36;
+const EVEN_POINTS: usize = 28;
 const GAUGES_TESTED: f64 = 8.0;
 /// The census is noisier than the probes, so its growth must be larger to matter.
 const LEAST_BYTES: f64 = 1e6;
@@ -93,6 +93,13 @@ impl<'a> Gauges<'a> {
         let growth = self.are_enough().then(|| growth::find(self.over(&curve), alpha))??;
         let rate = growth.rate(self.over(&curve));
         (rate > 0.0).then_some(Rise { curve, growth, rate })
+    }
+
+    /// By how much its end lies above all of the earlier half, unless it has levelled off.
+    pub fn late_gain_of_bins(&self, bins: &[Bin]) -> f64 {
+        let curve = self.sum_of_bins(bins);
+        let whole = self.over(&curve);
+        if shapes::plateau(whole).is_some() { 0.0 } else { shapes::late_gain(whole) }
     }
 
     /// Where it was reached, and its height.

@@ -14,6 +14,8 @@ mod sites;
 mod statistics;
 #[cfg(test)]
 pub mod synthetic;
+#[cfg(test)]
+mod synthetic_bursts;
 mod turnover;
 
 use self::axis::Axis;

@@ -167,27 +167,38 @@ impl<'a> Sampled<'a, '_> {
     fn without_site(&self, left: &Bins, named: f64) -> Option<Judgement<'a>> {
         let unclaimed = Bin::all().filter(|bin| bin.is_glibc() && left[*bin] > self.room[*bin] / 2.0);
         let alpha = FALSE_ALARMS / unclaimed.clone().count().max(1) as f64;
-        let bins: Vec<Bin> =
-            unclaimed.filter(|bin| self.gauges.rise_of_bins(&[*bin], alpha).is_some()).collect();
-        let rise = self.gauges.rise_of_bins(&bins, alpha)?;
+        let mut bins: Vec<Bin> =
+            unclaimed.clone().filter(|bin| self.gauges.rise_of_bins(&[*bin], alpha).is_some()).collect();
+        let rise = self.gauges.rise_of_bins(&bins, alpha);
+        if rise.is_none() {
+            bins = unclaimed
+                .filter(|bin| self.gauges.late_gain_of_bins(&[*bin]) >= LEAST_NOTABLE_BYTES)
+                .collect();
+        }
         let mut judgement = Judgement {
             shares: as_shares(self.gauges.gains_of_bins(&bins)),
             floors: self.gauges.floors_of_bins(&bins),
-            ..Judgement::new(Outcome::Verdict(Verdict::Unexplained), MemoryKind::Heap, Basis::Ledger)
+            held: self.gauges.span(),
+            ..Judgement::new(Outcome::Undecided, MemoryKind::Heap, Basis::Ledger)
         };
-        self.gauges.set_growth(&mut judgement, &rise);
         let size = |bin: &Bin| bin.least_bytes() as f64;
         let span = judgement.held.1 - judgement.held.0;
         judgement.sizes = bins
             .iter()
             .map(|bin| (bin.least_bytes(), (left[*bin] * span / size(bin)).ceil() as u64))
             .collect();
-        judgement.scale(bins.iter().map(|bin| left[*bin]).sum::<f64>() / rise.rate);
+        let rate: f64 = bins.iter().map(|bin| left[*bin]).sum();
+        let Some(rise) = rise else {
+            judgement.amount = self.gauges.late_gain_of_bins(&bins);
+            return (judgement.amount >= LEAST_NOTABLE_BYTES && rate >= named / 10.0).then_some(judgement);
+        };
+        self.gauges.set_growth(&mut judgement, &rise);
+        judgement.scale(rate / rise.rate);
         judgement.blocks_rate = bins.iter().map(|bin| left[*bin] / size(bin)).sum();
         judgement.last.bytes = judgement.amount as u64;
         // Beside a larger leak, it is most likely that leak's rarer stacks.
-        if judgement.amount < LEAST_UNEXPLAINED_BYTES || judgement.bytes_rate < named {
-            judgement.outcome = Outcome::Undecided;
+        if judgement.amount >= LEAST_UNEXPLAINED_BYTES && judgement.bytes_rate >= named {
+            judgement.outcome = Outcome::Verdict(Verdict::Unexplained);
         }
         let matters =
             judgement.amount >= LEAST_LEAK_BYTES && judgement.bytes_an_hour >= LEAST_LEAK_BYTES_AN_HOUR;

@@ -60,6 +60,11 @@ pub fn sawtooth(curve: Stretch) -> Option<Sawtooth> {
     is_sawtooth.then(|| Sawtooth { height, period: (!lengths.is_empty()).then(|| median(lengths)) })
 }
 
+/// By how much its end lies above all of the earlier half.
+pub fn late_gain(curve: Stretch) -> f64 {
+    curve.from(curve.len() - curve.len() / 8).lowest() - curve.part(0..curve.len() / 2 + 1).highest()
+}
+
 pub struct Plateau {
     /// The point at which it was reached.
     pub start: usize,

@@ -156,8 +156,7 @@ impl<'a> Judge<'a, '_> {
 
     fn no_leak(&self, stacks: &[&'a ObservedStack], whole: Stretch) -> Option<Judgement<'a>> {
         let middle = whole.len() / 2;
-        let late_gain =
-            whole.from(whole.len() - whole.len() / 8).lowest() - whole.part(0..middle + 1).highest();
+        let late_gain = shapes::late_gain(whole);
         let (outcome, start, amount, period) = if let Some(sawtooth) = shapes::sawtooth(whole) {
             (Outcome::Verdict(Verdict::Sawtooth), 0, sawtooth.height, sawtooth.period)
         } else if let Some(plateau) = shapes::plateau(whole) {

@@ -12,7 +12,7 @@ use crate::series::{
     ObservedStack, Quality, Sample, Series, Timeline, Track,
 };
 
-const STEP_SECONDS: f64 = 0.05;
+pub const STEP_SECONDS: f64 = 0.05;
 
 pub struct Watch {
     pub observation: Observation,
@@ -109,17 +109,17 @@ impl Watch {
     }
 }
 
-type Shape = Box<dyn FnMut(f64) -> f64>;
+pub type Shape = Box<dyn FnMut(f64) -> f64>;
 
 fn normal(rng: &mut ChaCha8Rng) -> f64 {
     rng.sample(StandardNormal)
 }
 
-fn log_uniform(rng: &mut ChaCha8Rng, low: f64, high: f64) -> f64 {
+pub fn log_uniform(rng: &mut ChaCha8Rng, low: f64, high: f64) -> f64 {
     rng.random_range(low.ln()..high.ln()).exp()
 }
 
-fn healthy(kind: u32, steps: f64, mut rng: ChaCha8Rng) -> Shape {
+pub fn healthy(kind: u32, steps: f64, mut rng: ChaCha8Rng) -> Shape {
     let size = log_uniform(&mut rng, 1e4, 1e8);
     let (period, phase) = (log_uniform(&mut rng, 2.0, steps / 2.2).round(), rng.random::<f64>());
     let full_at = rng.random_range(0.01..0.85) * steps;
@@ -150,7 +150,7 @@ fn healthy(kind: u32, steps: f64, mut rng: ChaCha8Rng) -> Shape {
 
 const LEAK_KINDS: u32 = 8;
 
-fn leaking(kind: u32, steps: f64, mut rng: ChaCha8Rng) -> Shape {
+pub fn leaking(kind: u32, steps: f64, mut rng: ChaCha8Rng) -> Shape {
     let rate = log_uniform(&mut rng, 300.0, 1e6);
     let gain = rate * steps;
     let period = log_uniform(&mut rng, 2.0, steps / 10.0).round();
@@ -390,6 +390,7 @@ fn a_leak_is_found_after_a_higher_peak_and_after_a_peer_has_ended() {
     let ended = watch.history(1000, |step| if step < 800.0 { 2e4 * step } else { 0.0 });
     watch.add(2, 1000, |step| 2e4 * step).tracks.push(Track {
         process: 1,
+        survivors: Vec::new(),
         outstanding: Level::default(),
         history: ended,
     });

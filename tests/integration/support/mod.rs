@@ -72,3 +72,11 @@ pub fn signal(pid: u32, signal: i32) {
     // SAFETY: the call takes no pointers.
     assert_eq!(unsafe { libc::kill(pid as i32, signal) }, 0);
 }
+
+pub fn is_in_guest() -> bool {
+    std::env::var_os("MEMTRACE_TEST_GUEST").is_some()
+}
+
+pub fn assert_near(value: &serde_json::Value, expected: f64) {
+    assert!((value.as_f64().unwrap() / expected - 1.0).abs() < 0.15, "{value} is not near {expected}");
+}

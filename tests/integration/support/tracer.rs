@@ -21,10 +21,14 @@ pub struct Outcome {
 }
 
 impl Tracer {
+    /// Every probe stays on, unless the flags give a budget.
     pub fn attach(job: &Job, flags: &[&str]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let mut command = memtrace();
-        command.args(["attach", &job.pid().to_string(), "--overhead", "full"]).args(flags);
+        command.args(["attach", &job.pid().to_string()]).args(flags);
+        if !flags.contains(&"--overhead") {
+            command.args(["--overhead", "full"]);
+        }
         command.arg("--json").arg(folder.path().join("json")).stderr(Stdio::piped());
         let mut child =
             command.stdout(std::fs::File::create(folder.path().join("text")).unwrap()).spawn().unwrap();

@@ -138,6 +138,9 @@ impl Page<'_> {
 
     fn details(&mut self, finding: &Finding) {
         let explanation = match (finding.verdict, finding.evidence.basis, finding.memory) {
+            (Verdict::Fragmentation, ..) if self.report.has_leak() => {
+                "The heap's free space grows far faster than its live blocks. A leak may pin it: mend that first."
+            }
             (Verdict::Fragmentation, ..) => "The heap's free space grows, and its live blocks do not.",
             (Verdict::Unexplained, _, MemoryKind::Heap) if self.report.is_sampled => NOT_CAUGHT,
             (Verdict::Unexplained, _, MemoryKind::Heap) => {
@@ -329,12 +332,14 @@ mod tests {
             ]
         });
         insta::assert_snapshot!(text(&watch), @r"
+        The job grew 12 MB: 11 MB live heap, 1.6 MB free heap
         LEAK  +4.9 KB and 4 blocks a step (353 MB an hour), heap, pid 4242 ▁▁▂▂▃▃▄▄▅▅▆▆▆▇▇█ over 797 steps
           train.py:33 in main    history.append(errors.clone())
           at::native::clone < at::empty_strided < c10::alloc_cpu < posix_memalign
+        At this rate it fills its cgroup's 8 GB (1 GB used) in about 14 h (13 h to 22 h).
         Levelled off, not a leak: train.py:27, 6.6 MB, flat since step 99
         Sawtooth, not a leak: train.py:29, builds up 3 MB and is released about every 200 steps
-        Watched 800 steps (40 s, clock: torch-backward), at about 1x the job's usual time.
+        Watched 800 steps (40 s, clock: torch-backward). Every allocation was probed, which slowed the job by about 0%.
         ");
     }
 
