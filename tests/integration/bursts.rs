@@ -103,6 +103,22 @@ fn a_watch_with_too_few_censuses_does_not_call_the_job_healthy() {
 }
 
 #[test]
+fn after_a_full_ring_the_watch_goes_on_in_bursts() {
+    needs_tracing!();
+    let job = churn(&["leak"]);
+    let tracer = Tracer::attach(&job, &flags("600s", &["--overhead", "900%"]));
+    signal(tracer.pid(), libc::SIGSTOP);
+    job.proceed();
+    job.wait_for("step 300");
+    signal(tracer.pid(), libc::SIGCONT);
+    job.wait_for("step 1800");
+    let outcome = tracer.stop(libc::SIGINT);
+    assert!(outcome.quality("lost_events") > 0.0 && outcome.stdout.contains("events were lost"));
+    assert_eq!(outcome.leak_in("steady_leak")["evidence"]["basis"], "survivors");
+    assert_eq!(outcome.with_verdict("leak").len(), 2);
+}
+
+#[test]
 fn many_processes_take_turns_and_share_a_finding() {
     needs_tracing!();
     let outcome =

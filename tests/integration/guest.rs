@@ -41,7 +41,7 @@ fn check_forecast(version: u32, limit_file: &str) {
 /// The memory controller serves one hierarchy at a time, and this test's name sorts first.
 #[test]
 #[ignore = "needs the test guest"]
-fn a_v1_limit_is_foreseen() {
+fn a_cgroup_v1_limit_is_foreseen() {
     assert!(is_in_guest(), "run this with `cargo xtask test-vm`");
     let succeeds = |script| Command::new("sh").args(["-c", script]).status().unwrap().success();
     if !succeeds("mkdir /run/cgroup-v1 && mount -t cgroup -o memory none /run/cgroup-v1") {
@@ -60,7 +60,7 @@ fn a_v1_limit_is_foreseen() {
 
 #[test]
 #[ignore = "needs the test guest"]
-fn a_v2_limit_is_foreseen() {
+fn a_limit_of_cgroup_v2_is_foreseen() {
     check_forecast(2, "memory.max");
 }
 

@@ -36,7 +36,7 @@ static void work(int step, int scratch_blocks)
 {
     for (int pair = 0; pair < scratch_blocks; pair++)
         descend(stack_bits, ++path);
-    turn_ring_over(step), turn_queue_over(step);
+    turn_queue_over(step);
     if (leak)
         steady_leak(step), varied_leak(step);
     if (rare && step % rare == rare / 3)
@@ -68,7 +68,7 @@ int main(int argc, char **argv)
         turn_ring_over(step), turn_queue_over(step);
     say_and_wait("ready");
     for (int step = 0;; step++) {
-        work(step, pairs);
+        work(step, pairs), turn_ring_over(step);
         for (volatile int turn = 0; turn < spin * 1000; turn++)
             continue;
         if (step == fork_at)

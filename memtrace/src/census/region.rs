@@ -5,7 +5,7 @@ use std::ops::Range;
 use memtrace_ebpf::PAGE;
 
 /// Bounds the time for which one read holds the target's mmap lock.
-const WINDOW_PAGES: u64 = 16;
+const WINDOW_PAGES: u64 = 32;
 
 /// A process's memory.
 pub trait Image {

@@ -26,7 +26,7 @@ pub struct Binary {
     pub is_go: bool,
     /// Whether it names a dynamic loader.
     pub is_dynamic: bool,
-    /// Where its last segment lies, which ends with the variables that start as zeroes.
+    /// The segment that ends with the variables that start as zeroes.
     pub variables: Range<u64>,
     pub eh_frame: Option<Section>,
     pub eh_frame_hdr: Option<Section>,
@@ -89,9 +89,11 @@ impl Binary {
                 }
             })
             .collect();
-        let last = headers.clone().rfind(|header| header.p_type(LittleEndian) == object::elf::PT_LOAD);
+        let loaded = headers.clone().filter(|header| header.p_type(LittleEndian) == object::elf::PT_LOAD);
+        let data = loaded
+            .max_by_key(|header| header.p_memsz(LittleEndian).saturating_sub(header.p_filesz(LittleEndian)));
         let (start, size) =
-            last.map_or((0, 0), |header| (header.p_vaddr(LittleEndian), header.p_memsz(LittleEndian)));
+            data.map_or((0, 0), |header| (header.p_vaddr(LittleEndian), header.p_memsz(LittleEndian)));
         let go_sections = [".go.buildinfo", ".note.go.buildid", ".gopclntab"];
         let path = path.strip_suffix(" (deleted)").unwrap_or(path);
         Some(Self {

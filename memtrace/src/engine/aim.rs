@@ -15,6 +15,8 @@ const MOST_AT_ONCE: usize = 4;
 /// What grows this many times more slowly than the fastest is left out of every other burst.
 const MINOR_FACTOR: f64 = 100.0;
 
+const ENOUGH_CATCHES: usize = 6;
+
 impl Engine {
     /// The growing bins whose allocator can be probed, with their bytes a second.
     fn suspects<'a>(&'a self, process: &'a Traced) -> impl Iterator<Item = (Bin, f64)> {
@@ -27,25 +29,43 @@ impl Engine {
         })
     }
 
+    /// The fastest bin that has hardly been caught yet, or else the fastest of all.
+    fn quarry<'a>(
+        &'a self,
+        growing: &[&'a Traced],
+        is_new: impl Fn(&Traced, Bin) -> bool,
+    ) -> Option<(&'a Traced, Bin, f64)> {
+        let bins = growing
+            .iter()
+            .flat_map(|process| self.suspects(process).map(|(bin, speed)| (*process, bin, speed)));
+        let mut bins: Vec<_> = bins.filter(|(_, bin, _)| *bin != Bin::FOREIGN).collect();
+        let fastest = bins.iter().map(|it| it.2).fold(0.0, f64::max);
+        // Other ranks run ahead of the clock or behind it, so the lowest that leaks shows the phase.
+        let lead = bins.iter().find(|it| it.2 >= fastest / 2.0)?.0;
+        bins.retain(|it| std::ptr::eq(it.0, lead));
+        bins.sort_by(|a, b| b.2.total_cmp(&a.2));
+        let mut major = bins.iter().take_while(|it| it.2 >= bins[0].2 / MINOR_FACTOR);
+        major.find(|it| is_new(it.0, it.1)).or(bins.first()).copied()
+    }
+
     pub(super) fn aim(&mut self) {
         let mut growing: Vec<&Traced> =
             self.running.values().filter(|it| self.suspects(it).next().is_some()).collect();
         growing.sort_by_key(|process| process.ticker);
         let bytes_a_second =
             growing.iter().flat_map(|process| self.suspects(process)).map(|(_, speed)| speed).sum();
-        let mut speeds =
-            growing.iter().filter_map(|process| Some((*process, process.image.suspicions.trend.fastest()?)));
-        let fastest = speeds.clone().map(|(_, (_, speed))| speed).fold(0.0, f64::max);
+        let mut catches: BTreeMap<(usize, Bin), BTreeMap<u64, f64>> = BTreeMap::new();
+        for (owner, survivor) in self.bursts.survivors.iter().filter(|(_, survivor)| survivor.died.is_none())
+        {
+            let by_step = catches.entry((owner.process as usize, survivor.bin)).or_default();
+            *by_step.entry(survivor.born.step).or_default() += survivor.held_bytes as f64 * survivor.weight;
+        }
         let mut aim = Aim { bytes_a_second, ..Aim::default() };
-        // Other ranks run ahead of the clock or behind it, so the lowest that leaks shows the phase.
-        if let Some((process, (bin, speed))) = speeds.find(|(_, (_, speed))| *speed >= fastest / 2.0) {
-            let mut catches = BTreeMap::new();
-            for (owner, survivor) in self.bursts.survivors.iter() {
-                if (owner.process as usize, survivor.bin, survivor.died) == (process.index(), bin, None) {
-                    *catches.entry(survivor.born.step).or_default() +=
-                        survivor.held_bytes as f64 * survivor.weight;
-                }
-            }
+        let is_new = |process: &Traced, bin| {
+            catches.get(&(process.index(), bin)).map_or(0, BTreeMap::len) < ENOUGH_CATCHES
+        };
+        if let Some((process, bin, speed)) = self.quarry(&growing, is_new) {
+            let catches = catches.remove(&(process.index(), bin)).unwrap_or_default();
             aim.is_rare = bin.is_glibc()
                 && 2.0 * speed * self.steps.clock.usual_step_seconds() < bin.least_bytes() as f64;
             aim.rhythm = process.image.suspicions.trend.rhythm(bin, &catches.into_iter().collect::<Vec<_>>());

@@ -195,7 +195,10 @@ impl Engine {
             self.bursts.aim
         );
         if is_whole && lost_events == self.quality.lost_events {
-            self.bursts.seen = (self.bursts.seen.0 + record.steps, self.bursts.seen.1 + record.seconds);
+            self.bursts.seen = (
+                self.bursts.seen.0 + record.steps * record.coverage,
+                self.bursts.seen.1 + record.seconds * record.coverage,
+            );
             let is_measured = |seen: u64| ticks.len() < 2 || (1..ticks.len() as u64).contains(&seen);
             let memories = Traced::memories(&self.running);
             self.bursts.survivors.end_burst(record, is_measured, |process| memories.get(&process).copied());

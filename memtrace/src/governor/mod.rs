@@ -30,8 +30,9 @@ const LONGEST_TAIL_SECONDS: f64 = 1.0;
 const LEAD_STEPS: u64 = 2;
 /// One burst in this many is not aimed, in case the aim is off.
 const UNAIMED_EVERY: u32 = 4;
-/// In this many seconds of debt, even mappings and page faults go without stacks.
-const MUTING_DEBT: f64 = 1.5;
+/// Between bursts, the stacks of mappings and page faults may take this share of the budget, after this much.
+const IDLE_SHARE: f64 = 0.4;
+const IDLE_SAVINGS: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
@@ -71,6 +72,8 @@ pub struct Governor {
     began: Now,
     last: Now,
     credit: f64,
+    idle_credit: f64,
+    is_muted: bool,
     bursts: u32,
     /// The step that the running burst must reach.
     target: Option<u64>,
@@ -91,6 +94,8 @@ impl Governor {
             began,
             last,
             credit,
+            idle_credit: IDLE_SAVINGS,
+            is_muted: false,
             bursts: 0,
             target: None,
             at_tick: 0.0,
@@ -108,8 +113,16 @@ impl Governor {
             + if self.phase == Phase::Continuous { self.credit.max(0.0) + MOST_TAIL_COST } else { MOST_COST }
     }
 
+    /// Whether even mappings and page faults must go untraced for now.
     pub fn must_mute(&self) -> bool {
-        self.credit < -MUTING_DEBT
+        self.is_muted
+    }
+
+    fn book_idle_time(&mut self, now: Now) {
+        let change =
+            IDLE_SHARE * self.share * (now.seconds - self.last.seconds) - (now.spent - self.last.spent);
+        self.idle_credit = (self.idle_credit + change).min(IDLE_SAVINGS);
+        self.is_muted = self.idle_credit < if self.is_muted { USUAL_COST } else { 0.0 };
     }
 
     /// Whether a burst may begin within a few steps.
@@ -134,6 +147,9 @@ impl Governor {
         let most = (SAVING_SECONDS * self.share).max(LEAST_SAVINGS);
         self.credit = (self.credit + earned - (now.spent - self.last.spent)).min(most);
         let phase = self.phase;
+        if phase == Phase::Idle {
+            self.book_idle_time(now);
+        }
         let next = match phase {
             Phase::Continuous if self.credit < 0.0 => Phase::Idle,
             Phase::Idle if may_burst && self.may_begin(now, aim.rhythm.as_ref()) => Phase::Burst,

@@ -90,3 +90,15 @@ fn aimed_bursts_catch_what_chance_would_miss() {
     };
     assert!(hits(None) <= 2 && hits(Some(Rhythm { period: 500, window: 77..=77 })) >= 25);
 }
+
+#[test]
+fn mappings_that_cost_too_much_are_traced_by_turns() {
+    let (mut governor, mut now, mut traced) = (Governor::new(0.05), Now::default(), 0);
+    for _ in 0..30_000 {
+        governor.advance(now, false, &Aim::default());
+        traced += u32::from(!governor.must_mute());
+        now.spent += if governor.must_mute() { 0.0 } else { 0.003 };
+        now.seconds += 0.01;
+    }
+    assert!(now.spent < 0.025 * now.seconds && traced > 1500);
+}

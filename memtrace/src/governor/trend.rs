@@ -97,11 +97,6 @@ impl Trend {
             .map(|(bin, _)| (bin, self.speeds[bin]))
     }
 
-    /// The bin that grows the most, and its bytes a second.
-    pub fn fastest(&self) -> Option<(Bin, f64)> {
-        self.growing().filter(|(bin, _)| *bin != Bin::FOREIGN).max_by(|a, b| a.1.total_cmp(&b.1))
-    }
-
     /// When `bin` grows, if that is only every so many steps. `catches` are the steps and bytes of its survivors.
     pub fn rhythm(&self, bin: Bin, catches: &[(u64, f64)]) -> Option<Rhythm> {
         // The least that it will ever be again, which scratch blocks do not raise.
@@ -164,7 +159,10 @@ mod tests {
     #[test]
     fn a_bin_is_suspect_soon_and_only_while_it_grows() {
         assert_eq!(trend(12, |step| 4000 * step).growing().map(|it| it.0).collect::<Vec<_>>(), [BIN]);
-        assert_eq!(trend(400, |step| step / 2000 * 1_000_000).fastest().map(|it| it.0), Some(BIN));
+        assert_eq!(
+            trend(400, |step| step / 2000 * 1_000_000).growing().map(|it| it.0).collect::<Vec<_>>(),
+            [BIN]
+        );
         assert_eq!(trend(200, |step| 4000 * step.min(1000)).growing().count(), 0);
     }
 

@@ -72,7 +72,11 @@ impl Image for Memory {
     }
 
     fn read_words(&self, address: u64, words: &mut [u64]) -> usize {
-        self.read_into(address, words)
+        let is_long = words.len() as u64 * 8 >= 4 * PAGE;
+        is_long
+            .then(|| self.read_exclusive(address, words))
+            .flatten()
+            .unwrap_or_else(|| self.read_into(address, words))
     }
 
     fn is_resident(&self, address: u64) -> bool {

@@ -25,7 +25,7 @@ use crate::target::modules::mappings;
 const STILL_BYTES: u64 = 64 << 10;
 const MOST_REUSES: u32 = 7;
 /// Counting types triples the time of a census.
-const TYPES_EVERY: u64 = 8;
+const TYPES_EVERY: u32 = 16;
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// A process to survey.
@@ -51,8 +51,16 @@ pub struct Reading {
     pub census: Census,
 }
 
-/// By program: a helper's last census, its anonymous bytes then, and how often it has been reused.
-type Kept = FxHashMap<u64, (Census, u64, u32)>;
+/// What is remembered of one program from round to round.
+#[derive(Default)]
+struct Memo {
+    /// Its last census, without types, and its anonymous bytes then.
+    census: Option<(Census, u64)>,
+    reuses: u32,
+    rounds_until_types: u32,
+}
+
+type Memos = FxHashMap<u64, Memo>;
 
 pub struct Round {
     pub moment: Moment,
@@ -79,13 +87,13 @@ impl Surveyor {
         let ((sender, rounds), (keep_going, stop)) = (channel(), channel());
         let ours = shared.clone();
         std::thread::spawn(move || {
-            let mut kept = Kept::default();
+            let mut memos = Memos::default();
             for number in 0u64.. {
                 let began = Instant::now();
-                let _ = sender.send(survey(&ours, start, number % TYPES_EVERY == 0, &mut kept));
+                let _ = sender.send(survey(&ours, start, &mut memos));
                 let pause = pace.pause(number, start.elapsed(), began.elapsed());
                 if stop.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
-                    let _ = sender.send(survey(&ours, start, true, &mut Kept::default()));
+                    let _ = sender.send(survey(&ours, start, &mut Memos::default()));
                     break;
                 }
             }
@@ -115,36 +123,34 @@ impl Surveyor {
     }
 }
 
-fn survey(shared: &Shared, start: Instant, with_types: bool, kept: &mut Kept) -> Round {
-    let mut subjects = shared.subjects.lock().map(|subjects| subjects.clone()).unwrap_or_default();
+fn survey(shared: &Shared, start: Instant, memos: &mut Memos) -> Round {
+    let subjects = shared.subjects.lock().map(|subjects| subjects.clone()).unwrap_or_default();
     let moment = Moment { step: shared.step.load(Ordering::Relaxed), seconds: start.elapsed().as_secs_f64() };
     let limit = subjects.first().and_then(|subject| limit::read(subject.pid));
-    subjects.iter_mut().for_each(|subject| subject.wants_types &= with_types);
-    kept.retain(|program, _| subjects.iter().any(|subject| subject.program == *program));
-    Round {
-        moment,
-        limit,
-        readings: subjects.into_iter().filter_map(|subject| read(subject, kept)).collect(),
-    }
+    memos.retain(|program, _| subjects.iter().any(|subject| subject.program == *program));
+    let readings =
+        subjects.into_iter().filter_map(|subject| read(memos.entry(subject.program).or_default(), subject));
+    Round { moment, limit, readings: readings.collect() }
 }
 
-fn read(subject: Subject, kept: &mut Kept) -> Option<Reading> {
+fn read(memo: &mut Memo, subject: Subject) -> Option<Reading> {
     let began = Instant::now();
     let maps = mappings(subject.pid);
     let counters = counters::read(subject.pid, &maps)?;
-    if let Some((census, anonymous, reuses)) = kept.get_mut(&subject.program)
-        && subject.is_helper
-        && *reuses < MOST_REUSES
+    if let Some((census, anonymous)) =
+        memo.census.as_ref().filter(|_| subject.is_helper && memo.reuses < MOST_REUSES)
         && anonymous.abs_diff(counters.anonymous) < STILL_BYTES
     {
-        *reuses += 1;
+        memo.reuses += 1;
         return subject.memory.is_alive().then(|| Reading { census: census.clone(), subject, counters });
     }
-    let census =
-        census::take(&*subject.memory, &image::areas(&maps, &subject.variables), subject.wants_types)?;
+    let with_types = subject.wants_types && memo.rounds_until_types == 0;
+    memo.rounds_until_types =
+        if with_types { TYPES_EVERY } else { memo.rounds_until_types.saturating_sub(1) };
+    let mut census = census::take(&*subject.memory, &image::areas(&maps, &subject.variables), with_types)?;
     log::debug!("pid {}: a census of {} chunks took {:?}", subject.pid, census.chunks, began.elapsed());
-    let (copy, ..) =
-        kept.entry(subject.program).insert_entry((census.clone(), counters.anonymous, 0)).into_mut();
-    copy.types = None;
+    let types = census.types.take();
+    (memo.census, memo.reuses) = (Some((census.clone(), counters.anonymous)), 0);
+    census.types = types;
     Some(Reading { subject, counters, census })
 }

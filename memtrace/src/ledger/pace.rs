@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(150);
-const EAGER_ROUNDS: u64 = 32;
+const EAGER_ROUNDS: u64 = 30;
 
 #[derive(Clone, Copy)]
 pub struct Pace {
@@ -20,8 +20,8 @@ impl Pace {
         let Some(budget) = budget else { return Self { eager: 0.5, steady: 0.1, spacing: 1.0 / 32.0 } };
         Self {
             eager: (20.0 * budget).clamp(0.15, 0.8),
-            steady: (0.5 * budget).clamp(1e-3, 0.1),
-            spacing: 1.0 / (560.0 * budget).clamp(8.0, 32.0),
+            steady: (0.4 * budget).clamp(1e-3, 0.1),
+            spacing: 1.0 / (480.0 * budget).clamp(10.0, 32.0),
         }
     }
 

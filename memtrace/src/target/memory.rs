@@ -1,12 +1,13 @@
 //! Reads a target's memory from outside.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use bytemuck::Pod;
 use memtrace_ebpf::PAGE;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 
 use super::Pid;
 
@@ -14,11 +15,13 @@ use super::Pid;
 pub const PAGES_A_READ: u64 = 512;
 /// Larger ranges, such as a runtime's reserved address space, are sampled.
 const MOST_READS_A_RANGE: u64 = 2048;
+const PRESENT_AND_EXCLUSIVE: u64 = 1 << 63 | 1 << 56;
 const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
 
 /// Valid until the process calls exec.
 pub struct Memory {
-    /// `process_vm_readv` would un-share the copy-on-write pages of a forked worker; this file does not.
+    pid: Pid,
+    /// `process_vm_readv` un-shares the copy-on-write pages of a forked worker; this file does not.
     bytes: File,
     pagemap: File,
 }
@@ -26,7 +29,7 @@ pub struct Memory {
 impl Memory {
     pub fn open(pid: Pid) -> io::Result<Self> {
         let open = |name| File::open(format!("/proc/{pid}/{name}"));
-        Ok(Self { bytes: open("mem")?, pagemap: open("pagemap")? })
+        Ok(Self { pid, bytes: open("mem")?, pagemap: open("pagemap")? })
     }
 
     pub fn read<T: Pod>(&self, address: u64) -> Option<T> {
@@ -46,6 +49,24 @@ impl Memory {
     /// Returns how many values it got.
     pub fn read_into<T: Pod>(&self, address: u64, values: &mut [T]) -> usize {
         self.bytes.read_at(bytemuck::cast_slice_mut(values), address).unwrap_or(0) / size_of::<T>()
+    }
+
+    /// Twice as fast as `read_into`, for whole pages that are resident and that no fork shares; else `None`.
+    pub fn read_exclusive(&self, address: u64, words: &mut [u64]) -> Option<usize> {
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(words);
+        let mut entries = vec![0; bytes.len().div_ceil(PAGE as usize)];
+        // This also fails once the process has gone, so that no heir to its PID is read.
+        self.page_entries(address, &mut entries)?;
+        if !address.is_multiple_of(PAGE)
+            || entries.iter().any(|entry| entry & PRESENT_AND_EXCLUSIVE != PRESENT_AND_EXCLUSIVE)
+        {
+            return None;
+        }
+        let (pid, from) = (
+            nix::unistd::Pid::from_raw(self.pid as i32),
+            RemoteIoVec { base: address as usize, len: bytes.len() },
+        );
+        process_vm_readv(pid, &mut [IoSliceMut::new(bytes)], &[from]).ok().map(|bytes| bytes / 8)
     }
 
     /// The `pagemap` entries of the pages from `address` on. `None` once the process has gone.

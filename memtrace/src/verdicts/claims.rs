@@ -106,7 +106,10 @@ impl<'a> Claims<'a, '_> {
         rates.sort_by(|a, b| b.1.total_cmp(&a.1));
         let processes: BTreeSet<usize> = all.iter().map(|it| it.process).collect();
         let in_main: Vec<Sighting> = all.iter().filter(|it| it.survivor.bin == main).copied().collect();
-        let rhythm = processes.iter().find_map(|process| self.rhythm(&in_main, *process));
+        // Sizes that vary in turn have a rhythm each, but their site has none.
+        let is_dominant = by_bin[main] >= by_bin.sum() / 2.0;
+        let rhythm =
+            processes.iter().filter(|_| is_dominant).find_map(|process| self.rhythm(&in_main, *process));
         if let Some((_, rate)) = &rhythm {
             // Bursts that aim at it catch far more than their share.
             let factor = rate / bins[main].max(1e-9);

@@ -92,7 +92,7 @@ impl<'a> Gauges<'a> {
         let curve = self.sum_of_bins(bins);
         let growth = self.are_enough().then(|| growth::find(self.over(&curve), alpha))??;
         let rate = growth.rate(self.over(&curve));
-        (rate > 0.0).then_some(Rise { curve, growth, rate })
+        (rate > 0.0 && !growth::ends_level(self.over(&curve), rate)).then_some(Rise { curve, growth, rate })
     }
 
     /// By how much its end lies above all of the earlier half, unless it has levelled off.
@@ -161,7 +161,8 @@ impl<'a> Gauges<'a> {
         let may_slow = || (gauges == [Gauge::Copied]).then(|| growth::still_rising(whole, alpha)).flatten();
         let growth = self.are_enough().then(|| growth::find(whole, alpha).or_else(may_slow))??;
         let rate = growth.rate(whole);
-        (rate * whole.from(growth.start).span() >= least).then_some(Rise { curve, growth, rate })
+        let goes_on = gauges == [Gauge::Copied] || !growth::ends_level(whole, rate);
+        (goes_on && rate * whole.from(growth.start).span() >= least).then_some(Rise { curve, growth, rate })
     }
 
     /// A finding without a stack. `gauge` tells which processes have a part in it.

@@ -182,6 +182,18 @@ fn ends_flat(curve: Stretch) -> bool {
     tail.lowest() == tail.highest()
 }
 
+/// Whether a curve of few points that rose at nearly each has stopped at its last ones. One that rises in
+/// rare jumps may just be between two.
+pub fn ends_level(curve: Stretch, rate: f64) -> bool {
+    let last = curve.len() - 1;
+    let edge =
+        curve.points.partition_point(|point| point.x <= curve.x(last) - curve.span() / 16.0).clamp(2, last)
+            - 1;
+    let pace = |from: usize, to: usize| (curve.y[to] - curve.y[from]) / (curve.x(to) - curve.x(from)) / rate;
+    let before = edge.saturating_sub(8).max(1)..=edge.max(2) - 1;
+    before.into_iter().all(|point| pace(point - 1, point) > 0.25) && pace(edge, last) < 0.25
+}
+
 /// Whether its last piece is much flatter than the pieces before it usually are.
 fn has_stopped(curve: Stretch) -> bool {
     [5, 8, 12].into_iter().filter(|pieces| curve.len() >= pieces * 4).any(|pieces| {

@@ -93,8 +93,9 @@ fn outcomes(mut sites: Vec<Site>, rng: &mut ChaCha8Rng) -> Vec<(Option<u32>, Out
     }
     let ledger = &mut watch.observation.ledger;
     let mut process = ProcessLedger::new(&Default::default(), &Account::default());
-    // As the survey goes: eagerly at first, then ever more rarely.
-    let next = |step: &u64| Some(step + (step / 28).max(12) + rng.random_range(0..5));
+    let spacing = if rng.random() { 24 } else { 10 };
+    // As the survey goes at 5% and at 1%: eagerly at first, then ever more rarely.
+    let next = |step: &u64| Some(step + (step / spacing).max(12) + rng.random_range(0..5));
     for step in std::iter::successors(Some(0), next).take_while(|step| *step < STEPS).chain([STEPS - 1]) {
         let mut account = Account::default();
         Bin::all().for_each(|bin| account.bins[bin] = levels[bin.0][step as usize] - levels[bin.0][0]);
