@@ -55,6 +55,13 @@ fn a_rare_leak_is_aimed_at_and_gets_its_period() {
 }
 
 #[test]
+fn blocks_of_no_bytes_leak_too() {
+    needs_tracing!();
+    let outcome = Tracer::watch(&churn(&["empty=50"]), &flags("10s", &["--overhead", "20%"]));
+    assert_near(&outcome.leak_in("empty_leak")["count_per_step"], 50.0);
+}
+
+#[test]
 fn a_healthy_job_is_left_without_probes() {
     needs_tracing!();
     let job = churn(&[]);

@@ -1,13 +1,13 @@
 /* A job whose allocations are too many to probe them all.
  * Usage: churn [leak] [rare=STEPS] [pairs=N] [pause=MICROSECONDS] [live=N] [stack_bits=N] [processes=N] [fork_at=STEP]
- *              [spin=THOUSANDS] */
+ *              [spin=THOUSANDS] [empty=N] */
 #include "handshake.h"
 #include <string.h>
 #include <sys/prctl.h>
 #include <signal.h>
 
 enum { RING = 20000, QUEUE = 50, WORKER_PAUSE = 100000 };
-static int leak, rare, pairs = 3000, pause_for = 5000, live, stack_bits, processes = 1, fork_at = -1, spin;
+static int leak, rare, pairs = 3000, pause_for = 5000, live, stack_bits, processes = 1, fork_at = -1, spin, empty;
 static void *ring[RING], *queue[QUEUE];
 static void *volatile sink;
 static unsigned path;
@@ -15,6 +15,7 @@ static unsigned path;
 SITE static void *filled(size_t bytes, int step) { return sink = memset(malloc(bytes), step | 1, bytes); }
 SITE static void steady_leak(int step) { filled(3000, step); }
 SITE static void varied_leak(int step) { filled(20000 + step * 7919 % 30000, step); }
+SITE static void empty_leak(void) { sink = malloc(0); }
 SITE static void rare_leak(int step) { filled(100000, step); }
 SITE static void turn_ring_over(int step) { free(ring[step % RING]), ring[step % RING] = filled(8000, step); }
 /* Its blocks have the size of the steady leak's, and outlive any burst. */
@@ -39,6 +40,8 @@ static void work(int step, int scratch_blocks)
     turn_queue_over(step);
     if (leak)
         steady_leak(step), varied_leak(step);
+    for (int block = 0; block < empty; block++)
+        empty_leak();
     if (rare && step % rare == rare / 3)
         rare_leak(step);
 }
@@ -58,7 +61,7 @@ int main(int argc, char **argv)
         leak |= !strcmp(*word, "leak");
         sscanf(*word, "rare=%d", &rare), sscanf(*word, "pairs=%d", &pairs), sscanf(*word, "pause=%d", &pause_for);
         sscanf(*word, "spin=%d", &spin), sscanf(*word, "live=%d", &live), sscanf(*word, "stack_bits=%d", &stack_bits);
-        sscanf(*word, "processes=%d", &processes), sscanf(*word, "fork_at=%d", &fork_at);
+        sscanf(*word, "empty=%d", &empty), sscanf(*word, "processes=%d", &processes), sscanf(*word, "fork_at=%d", &fork_at);
     }
     for (int process = 1; process < processes; process++)
         start_worker(pairs / 100, WORKER_PAUSE);

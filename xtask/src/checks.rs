@@ -32,14 +32,23 @@ const GUEST_TESTS: [&str; 5] = [
 /// Builds and fetches what the tests run, and returns the variables that tell them where it is.
 fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
     tools::system_programs(shell, &SYSTEM_PROGRAMS)?;
+    // Fetched first, or two threads might both do so.
+    python::interpreter(shell, "3.11")?;
+    // The download of PyTorch and TensorFlow takes as long as the builds.
+    let with_frameworks = std::thread::spawn(|| {
+        let shell = Shell::new()?;
+        shell.change_dir(tools::project());
+        python::environment(&shell, "tests/requirements/ml.txt")
+    });
     cmd!(shell, "cargo build --release --locked").run()?;
+    cmd!(shell, "cargo test --workspace --locked --no-run").run()?;
     let mut programs = vec![("BINARY".to_owned(), tools::target_folder(shell).join("release/memtrace"))];
     for version in python::VERSIONS {
         programs
             .push((format!("PYTHON_{}", version.replace('.', "_")), python::interpreter(shell, version)?));
     }
     programs.push(("PYTHON_CONDA".to_owned(), python::conda_interpreter(shell, "3.10")?));
-    programs.push(("PYTHON_ML".to_owned(), python::environment(shell, "tests/requirements/ml.txt")?));
+    programs.push(("PYTHON_ML".to_owned(), with_frameworks.join().ok().context("the download panicked")??));
     Ok(programs.into_iter().map(|(name, path)| (format!("MEMTRACE_TEST_{name}"), path)).collect())
 }
 
@@ -51,6 +60,8 @@ pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
     cmd!(shell, "cargo test --workspace --locked --no-fail-fast {arguments...}")
         .envs(variables)
         .envs(runner)
+        // Most tests wait for a job that sleeps between its steps.
+        .env("RUST_TEST_THREADS", shell.var_os("RUST_TEST_THREADS").unwrap_or("3".into()))
         .run()?;
     Ok(())
 }

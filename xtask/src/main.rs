@@ -51,7 +51,7 @@ enum Task {
 
 fn main() -> Result<()> {
     let shell = Shell::new()?;
-    shell.change_dir(std::path::Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(""));
+    shell.change_dir(tools::project());
     match Task::parse() {
         Task::Demo => demo::run(&shell),
         Task::Test { arguments } => checks::test(&shell, &arguments),

@@ -17,7 +17,7 @@ pub mod kind {
     pub const SETTLE: u16 = 4;
     /// [`Call`](super::Call), whose row is a [`mapping`](super::mapping); the native stack.
     pub const MAP: u16 = 5;
-    /// [`Range`](super::Range). `SETTLE` follows.
+    /// [`Range`](super::Range), whose row is `BREAK` for `brk`. `SETTLE` follows.
     pub const UNMAP_BEGINS: u16 = 6;
     /// [`Call`](super::Call), whose size is the monotonic time; the native stack.
     pub const STEP: u16 = 7;

@@ -65,7 +65,8 @@ pub fn sys_enter(context: RawTracePointContext) -> i32 {
     if size != 0 {
         // Once the call has run, another thread may already have mapped these addresses.
         thread.unmapping = 1;
-        ring::send(Range { header: Ids::current().header(kind::UNMAP_BEGINS, 0, 0), address, size });
+        let row = if number == BRK { mapping::BREAK } else { mapping::PRIVATE };
+        ring::send(Range { header: Ids::current().header(kind::UNMAP_BEGINS, row, 0), address, size });
     }
     0
 }

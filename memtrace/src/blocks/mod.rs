@@ -23,8 +23,14 @@ struct Block {
 
 /// A release whose call has not returned. Its blocks still count, but their addresses are free for reuse.
 enum Unsettled {
-    Block { memory: MemoryKind, address: u64, block: Option<Block>, chunk_bytes: u32 },
-    Range(ranges::Cut),
+    Block {
+        memory: MemoryKind,
+        address: u64,
+        block: Option<Block>,
+        chunk_bytes: u32,
+    },
+    /// With its size, if it may be a large heap block from before, and else zero.
+    Range(ranges::Cut, u32),
 }
 
 /// The blocks of one process that were allocated since the attach and are not yet freed.
@@ -39,8 +45,6 @@ pub struct Blocks {
     /// What page faults have counted. Only the end of the process takes it back.
     faulted: FxHashMap<TrackId, Level>,
     old_frees: FxHashMap<Bin, (Level, Series)>,
-    /// Of the heap, only the blocks that have a mapping to themselves are still followed.
-    is_sampled: bool,
 }
 
 impl Blocks {
@@ -117,9 +121,11 @@ impl Blocks {
         *total = *total + Level::block(bytes);
     }
 
-    pub fn begin_unmap(&mut self, thread: u32, range: Range<u64>) {
+    pub fn begin_unmap(&mut self, thread: u32, range: Range<u64>, may_be_block: bool) {
+        let chunk_bytes =
+            if may_be_block { (range.end - range.start).min(u32::MAX.into()) as u32 } else { 0 };
         let cut = self.mapped.cut(&range);
-        self.unsettled.entry(thread).or_default().push(Unsettled::Range(cut));
+        self.unsettled.entry(thread).or_default().push(Unsettled::Range(cut, chunk_bytes));
     }
 
     /// Ends the thread's innermost release. Returns the track of the mapping that it removed, if any.
@@ -138,14 +144,14 @@ impl Blocks {
             }
             (Unsettled::Block { memory, chunk_bytes, .. }, true) => self.count_old_free(memory, chunk_bytes),
             (Unsettled::Block { .. }, false) => {}
-            (Unsettled::Range(cut), true) => {
-                let (bytes, track) = (cut.bytes, cut.commit(tracks));
-                if self.is_sampled && track.is_none() {
-                    self.count_old_free(MemoryKind::Heap, bytes.min(u32::MAX.into()) as u32);
+            (Unsettled::Range(cut, chunk_bytes), true) => {
+                let track = cut.commit(tracks);
+                if track.is_none() && chunk_bytes > 0 {
+                    self.count_old_free(MemoryKind::Heap, chunk_bytes);
                 }
                 return track;
             }
-            (Unsettled::Range(cut), false) => self.mapped.restore(cut, tracks),
+            (Unsettled::Range(cut, _), false) => self.mapped.restore(cut, tracks),
         }
         None
     }
@@ -189,7 +195,6 @@ impl Blocks {
             releases.retain(is_followed);
             !releases.is_empty()
         });
-        self.is_sampled = true;
     }
 
     pub fn live_count(&self) -> usize {
@@ -253,7 +258,7 @@ mod tests {
                     blocks.map(&mut tracks, start..start + length, id);
                     touched.fill(Some((stack, number)));
                 } else {
-                    blocks.begin_unmap(1, start..start + length);
+                    blocks.begin_unmap(1, start..start + length, false);
                     blocks.settle(&mut tracks, 1, call == 1);
                     if call == 1 {
                         touched.fill(None);

@@ -21,7 +21,6 @@ pub struct Ranges {
 
 /// The mappings that a range touched, as they were, and the pieces of them that are left.
 pub struct Cut {
-    pub bytes: u64,
     removed: Vec<(u64, Mapping)>,
     left: Vec<(u64, Mapping)>,
 }
@@ -52,7 +51,7 @@ impl Ranges {
             }
         }
         self.by_start.extend(left.iter().copied());
-        Cut { bytes: range.end - range.start, removed, left }
+        Cut { removed, left }
     }
 
     pub fn restore(&mut self, cut: Cut, tracks: &mut Tracks) {

@@ -84,9 +84,12 @@ impl Fingerprint {
         words.into_iter().map(hash).collect()
     }
 
-    /// A block that cannot be read, as in swap, counts as unchanged.
+    /// A block that is in swap counts as unchanged.
     pub fn still_fits(&self, image: &impl Image) -> bool {
         let now = self.read(image);
+        if now.is_empty() && !self.words.is_empty() {
+            return !image.is_given_back(self.address);
+        }
         let differs = |(before, now): &(&u16, &u16)| before != now;
         let changes = self.words.iter().zip(&now).filter(differs).count();
         // Every free list links through the first word.
@@ -129,6 +132,18 @@ mod tests {
         assert!(
             fits_after(&[]) && fits_after(&[(8, 9), (15, 0xeeee_0000)]) && fits_after(&[(5, 96 | 1), (4, 5)])
         );
+    }
+
+    #[test]
+    fn a_block_whose_page_was_given_back_is_gone() {
+        let mut page = memmap2::MmapMut::map_anon(PAGE as usize).unwrap();
+        page.fill(0xaa);
+        let memory = Memory::open(std::process::id()).unwrap();
+        let print = Fingerprint::take(&memory, page.as_ptr() as u64 + 64, 80, false);
+        assert!(print.home == Home::Foreign && print.still_fits(&memory));
+        // SAFETY: the page is not read through its slice again.
+        unsafe { page.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) }.unwrap();
+        assert!(!print.still_fits(&memory));
     }
 
     #[test]

@@ -14,6 +14,10 @@ pub trait Image {
     /// Returns how many words it got.
     fn read_words(&self, address: u64, words: &mut [u64]) -> usize;
     fn is_resident(&self, address: u64) -> bool;
+    /// Whether the page is neither resident nor in swap. Not if the process has gone.
+    fn is_given_back(&self, address: u64) -> bool {
+        self.is_alive() && !self.is_resident(address)
+    }
     fn is_alive(&self) -> bool;
 }
 

@@ -24,6 +24,7 @@ impl Engine {
         let has_rival =
             image.unwinder.modules().iter().any(|module| self.catalogue.has_rival_heap(module.id));
         image.suspicions.trend.growing().filter(move |(bin, _)| match *bin {
+            _ if image.resists_bursts => false,
             Bin::FOREIGN => has_rival,
             _ => !bin.is_python() || image.pool_probes.is_some(),
         })

@@ -80,13 +80,14 @@ impl Engine {
             spent: self.cost.spent(),
             step: clock.steps(),
             ticks: self.bursts.ticks,
+            is_closing: self.switchboard.is_closing(),
         };
         let before = governor.phase();
         let live_blocks = self.running.values().map(|process| process.blocks.live_count()).sum::<usize>();
         let is_overwhelmed =
             before == Phase::Continuous && (self.quality.lost_events > 0 || live_blocks > MOST_LIVE_BLOCKS);
         let is_cut_short = self.switchboard.has_tripped() || is_overwhelmed;
-        let is_wanted = is_current && !self.bursts.growing.is_empty() && !self.switchboard.is_closing();
+        let is_wanted = is_current && !self.bursts.growing.is_empty();
         governor.advance(now, is_wanted && !is_cut_short, &self.bursts.aim);
         if is_cut_short {
             governor.interrupt();
@@ -138,7 +139,7 @@ impl Engine {
         self.quality.bursts += 1;
         self.bursts.switches += 1;
         for pid in &pids {
-            let Some(process) = self.running.get(pid) else { continue };
+            let Some(process) = self.running.get_mut(pid) else { continue };
             self.cost.switch_on(&process.target);
             if let Err(error) = process.probe_allocators(
                 has_objects,
@@ -147,9 +148,10 @@ impl Engine {
                 &self.switchboard,
             ) && !process.target.has_ended()
             {
-                self.note(format!("a burst could not probe process {pid}: {error}."));
-                self.bursts.governor.iter_mut().for_each(Governor::interrupt);
-                return self.end_burst(false);
+                process.image.resists_bursts = true;
+                self.switchboard.close_later(self.switchboard.take(|owner, _| owner == *pid));
+                self.bursts.open.iter_mut().for_each(|open| open.pids.retain(|other| other != pid));
+                self.note(format!("bursts cannot probe process {pid}, so its growth gets no line: {error}."));
             }
         }
         // Only now do allocations count, since links open one by one.
@@ -185,8 +187,15 @@ impl Engine {
         self.switchboard.close_later(self.switchboard.take(|_, group| group == Group::Allocations));
     }
 
+    pub(super) fn abandon_burst(&mut self) {
+        if self.bursts.open.is_some() {
+            self.bursts.governor.iter_mut().for_each(Governor::interrupt);
+            self.end_burst(false);
+        }
+    }
+
     /// A burst that may have missed a release is not booked.
-    pub(super) fn end_burst(&mut self, is_whole: bool) {
+    fn end_burst(&mut self, is_whole: bool) {
         let Some(Open { record, pids, lost_events, ticks, began }) = self.bursts.open.take() else { return };
         self.count_losses();
         log::debug!(

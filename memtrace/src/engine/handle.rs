@@ -3,6 +3,7 @@
 use memtrace_ebpf::event::{COPIED_STACK, Call, Header, StackCopy};
 
 use super::Engine;
+use super::mappings::may_be_block;
 use super::steps::is_clock;
 use crate::blocks::Owner;
 
@@ -49,7 +50,7 @@ impl Engine {
                 let modules = image.unwinder.modules();
                 image.modules_changed |=
                     modules.iter().any(|it| it.addresses.start < range.end && range.start < it.addresses.end);
-                blocks.begin_unmap(header.tid, range);
+                blocks.begin_unmap(header.tid, range, self.bursts.since.is_some() && may_be_block(unmapped));
             }
             Event::Settle { took_place } => match blocks.settle(&mut self.tracks, header.tid, took_place) {
                 Some(track) if image.unmapped.len() < MOST_REMEMBERED_THREADS => {

@@ -1,7 +1,7 @@
 //! Decides whose a new mapping or a faulted page is.
 
 use memtrace_ebpf::PAGE;
-use memtrace_ebpf::event::{Call, fault, mapping};
+use memtrace_ebpf::event::{Call, Range, fault, mapping};
 
 use super::Engine;
 use crate::blocks::Owner;
@@ -16,6 +16,11 @@ const ARENA_BYTES: [u64; 2] = [256 << 10, 1 << 20];
 const MOST_REMEMBERED_PAGES: usize = 1 << 20;
 /// No allocator is deeper than this above its syscall.
 const ALLOCATOR_FRAMES: usize = 24;
+
+/// Whether an unmapping may be the release of a block that glibc had mapped by itself.
+pub fn may_be_block(unmapped: &Range) -> bool {
+    unmapped.header.row != mapping::BREAK && !ARENA_BYTES.contains(&unmapped.size)
+}
 
 impl Engine {
     pub(super) fn map(&mut self, call: &Call) {

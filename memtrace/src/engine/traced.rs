@@ -59,6 +59,7 @@ pub struct Image {
     pub links: Links,
     /// The interpreter and pymalloc's functions, once its pools have grown.
     pub pool_probes: Option<(Module, Plan)>,
+    pub resists_bursts: bool,
     probed: Vec<BinaryId>,
 }
 
@@ -80,6 +81,7 @@ impl Image {
             exits,
             links: Links::default(),
             pool_probes: None,
+            resists_bursts: false,
             probed: Vec::new(),
         })
     }
@@ -151,6 +153,8 @@ impl Traced {
             (image.exits, image.links) = (Exits::RetInstructions, Links::default());
             drop(switchboard.take(|owner, _| owner == pid));
             image.probed.clear();
+            // The next round puts the probes of its pools back.
+            image.suspicions.pools_grow = false;
         }
         let mut outcomes = Vec::new();
         for module in modules {
@@ -180,6 +184,8 @@ impl Traced {
         switchboard: &Switchboard,
     ) -> io::Result<()> {
         let (image, pid) = (&self.image, self.target.pid);
+        let has_go = image.unwinder.modules().iter().any(|module| module.binary.is_go);
+        let exits = if has_go { Exits::RetInstructions } else { image.exits };
         let mut seen = FxHashSet::default();
         let modules = image.unwinder.modules().iter().filter(|module| seen.insert(module.id));
         let pools =
@@ -195,7 +201,7 @@ impl Traced {
                     switchboard.add(
                         pid,
                         group,
-                        attacher.attach_plan(functions, &module.binary.open_path(), pid, image.exits)?,
+                        attacher.attach_plan(functions, &module.binary.open_path(), pid, exits)?,
                     );
                 }
             }

@@ -171,14 +171,18 @@ impl Engine {
 
     fn probe_new_modules(&mut self, pid: Pid) -> Result<()> {
         let Some(process) = self.running.get_mut(&pid) else { return Ok(()) };
-        let is_continuous = self.bursts.since.is_none();
+        let (is_continuous, exits) = (self.bursts.since.is_none(), process.image.exits);
         let outcomes = process.probe_new_modules(
             &mut self.catalogue,
             &mut self.kernel.attacher,
             &self.switchboard,
             is_continuous,
         );
-        if process.target.has_ended() {
+        let has_ended = process.target.has_ended();
+        if process.image.exits != exits {
+            self.abandon_burst();
+        }
+        if has_ended {
             return Ok(());
         }
         for (module, outcome) in outcomes {

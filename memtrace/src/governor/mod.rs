@@ -30,9 +30,8 @@ const LONGEST_TAIL_SECONDS: f64 = 1.0;
 const LEAD_STEPS: u64 = 2;
 /// One burst in this many is not aimed, in case the aim is off.
 const UNAIMED_EVERY: u32 = 4;
-/// Between bursts, the stacks of mappings and page faults may take this share of the budget, after this much.
+/// Between bursts, the stacks of mappings and page faults may take this share of the budget.
 const IDLE_SHARE: f64 = 0.4;
-const IDLE_SAVINGS: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
@@ -42,6 +41,8 @@ pub struct Now {
     pub step: u64,
     /// Only those within bursts need count. A tick can be of many steps.
     pub ticks: u64,
+    /// Some probes are still on their way out.
+    pub is_closing: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +74,8 @@ pub struct Governor {
     last: Now,
     credit: f64,
     idle_credit: f64,
+    /// What the running or the last burst has cost.
+    burst_cost: f64,
     is_muted: bool,
     bursts: u32,
     /// The step that the running burst must reach.
@@ -94,7 +97,8 @@ impl Governor {
             began,
             last,
             credit,
-            idle_credit: IDLE_SAVINGS,
+            idle_credit: (SAVING_SECONDS * share).max(LEAST_SAVINGS),
+            burst_cost: 0.0,
             is_muted: false,
             bursts: 0,
             target: None,
@@ -118,10 +122,14 @@ impl Governor {
         self.is_muted
     }
 
+    fn most_savings(&self) -> f64 {
+        (SAVING_SECONDS * self.share).max(LEAST_SAVINGS)
+    }
+
     fn book_idle_time(&mut self, now: Now) {
         let change =
             IDLE_SHARE * self.share * (now.seconds - self.last.seconds) - (now.spent - self.last.spent);
-        self.idle_credit = (self.idle_credit + change).min(IDLE_SAVINGS);
+        self.idle_credit = (self.idle_credit + change).min(self.most_savings());
         self.is_muted = self.idle_credit < if self.is_muted { USUAL_COST } else { 0.0 };
     }
 
@@ -132,43 +140,54 @@ impl Governor {
 
     /// The probes have come off for another reason.
     pub fn interrupt(&mut self) {
-        self.phase = Phase::Idle;
+        self.enter(Phase::Idle, self.last);
     }
 
-    /// The phase from now on. `may_burst` says whether anything grows, and the last burst's probes are gone.
+    /// The phase from now on. `may_burst` says whether anything grows.
     pub fn advance(&mut self, now: Now, may_burst: bool, aim: &Aim) -> Phase {
-        let urgency = match self.bursts {
-            0 => 1.0,
-            _ => (aim.bytes_a_second / URGENT_SPEED).clamp(LEAST_URGENCY, 1.0),
-        };
-        let share = self.share
-            * if self.phase == Phase::Continuous { CONTINUOUS_SHARE } else { BURST_SHARE * urgency };
-        let earned = share * (now.seconds - self.last.seconds);
-        let most = (SAVING_SECONDS * self.share).max(LEAST_SAVINGS);
-        self.credit = (self.credit + earned - (now.spent - self.last.spent)).min(most);
-        let phase = self.phase;
-        if phase == Phase::Idle {
-            self.book_idle_time(now);
+        let (phase, cost) = (self.phase, now.spent - self.last.spent);
+        let share = self.share * if phase == Phase::Continuous { CONTINUOUS_SHARE } else { BURST_SHARE };
+        self.credit =
+            (self.credit + share * (now.seconds - self.last.seconds) - cost).min(self.most_savings());
+        match phase {
+            Phase::Idle if !now.is_closing && !self.last.is_closing => self.book_idle_time(now),
+            _ if self.bursts > 0 => self.burst_cost += cost,
+            _ => {}
         }
         let next = match phase {
             Phase::Continuous if self.credit < 0.0 => Phase::Idle,
-            Phase::Idle if may_burst && self.may_begin(now, aim.rhythm.as_ref()) => Phase::Burst,
+            Phase::Idle
+                if may_burst && self.has_rested(now, aim) && self.may_begin(now, aim.rhythm.as_ref()) =>
+            {
+                Phase::Burst
+            }
             Phase::Burst if self.has_enough(now, if aim.is_rare { SEARCH_COST } else { USUAL_COST }) => {
                 Phase::Tail
             }
             Phase::Tail if self.has_settled(now) => Phase::Idle,
             same => same,
         };
-        if next != self.phase {
-            if next == Phase::Idle {
-                // Savings must not buy a second burst within one long step.
-                self.credit = self.credit.min(0.0);
-            }
-            (self.phase, self.began, self.at_tick, self.tick_cost) = (next, now, 0.0, 0.0);
-            self.bursts += u32::from(next == Phase::Burst);
+        if next != phase {
+            self.enter(next, now);
         }
         self.last = now;
         next
+    }
+
+    fn enter(&mut self, phase: Phase, now: Now) {
+        match phase {
+            // Savings must not buy a second burst within one long step.
+            Phase::Idle => self.credit = self.credit.min(0.0),
+            Phase::Burst => (self.bursts, self.burst_cost) = (self.bursts + 1, 0.0),
+            _ => {}
+        }
+        (self.phase, self.began, self.at_tick, self.tick_cost) = (phase, now, 0.0, 0.0);
+    }
+
+    fn has_rested(&self, now: Now, aim: &Aim) -> bool {
+        let urgency = (aim.bytes_a_second / URGENT_SPEED).max(LEAST_URGENCY);
+        let earned = urgency * BURST_SHARE * self.share * (now.seconds - self.began.seconds);
+        !now.is_closing && (urgency >= 1.0 || earned >= self.burst_cost)
     }
 
     /// From 0 to 1, and spread evenly over the bursts, so that they never keep time with the job.

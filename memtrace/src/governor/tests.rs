@@ -27,7 +27,9 @@ fn simulate(
     let (mut work, mut closed_at, mut spent_before, mut is_whole) = (0.0, 0.0, 0.0, false);
     let aim = Aim { bytes_a_second: 1e6, is_rare: rhythm.is_some(), rhythm };
     while now.seconds < 300.0 {
-        let phase = governor.advance(now, is_wanted && now.seconds >= closed_at, &aim);
+        now.is_closing = governor.phase() == Phase::Idle && now.seconds < closed_at;
+        let phase = governor.advance(now, is_wanted, &aim);
+        assert!(!governor.must_mute());
         let factor = match phase {
             Phase::Continuous | Phase::Burst => factor,
             Phase::Tail => factor / 3.0,
@@ -101,4 +103,21 @@ fn mappings_that_cost_too_much_are_traced_by_turns() {
         now.seconds += 0.01;
     }
     assert!(now.spent < 0.025 * now.seconds && traced > 1500);
+}
+
+#[test]
+fn a_quiet_hour_of_mappings_leaves_no_debt() {
+    let (mut governor, mut now) = (Governor::new(0.05), Now::default());
+    governor.interrupt();
+    let slow = Aim { bytes_a_second: 500.0, ..Aim::default() };
+    let mut bursts = [0, 0];
+    for turn in 0..400_000 {
+        let before = governor.phase();
+        let phase = governor.advance(now, !(1000..360_000).contains(&turn), &slow);
+        bursts[usize::from(turn >= 360_000)] += u32::from(before == Phase::Idle && phase == Phase::Burst);
+        now.spent += if phase == Phase::Idle { 0.00014 } else { 0.005 };
+        (now.seconds, now.step, now.ticks) = (now.seconds + 0.01, turn, turn);
+    }
+    // Slow growth gets a part of the budget only.
+    assert!(bursts[0] > 0 && (20..100).contains(&bursts[1]), "{bursts:?}");
 }

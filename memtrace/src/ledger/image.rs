@@ -84,6 +84,10 @@ impl Image for Memory {
         self.page_entries(address, &mut entry).is_some() && entry[0] & PRESENT != 0
     }
 
+    fn is_given_back(&self, address: u64) -> bool {
+        self.resident_bytes(&(address..address.saturating_add(1))) == Some(0)
+    }
+
     fn is_alive(&self) -> bool {
         self.page_entries(0, &mut [0]).is_some()
     }

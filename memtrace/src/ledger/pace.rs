@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(150);
-const EAGER_ROUNDS: u64 = 30;
+const EAGER_ROUNDS: u64 = 28;
 
 #[derive(Clone, Copy)]
 pub struct Pace {
@@ -19,7 +19,8 @@ impl Pace {
     pub fn within(budget: Option<f64>) -> Self {
         let Some(budget) = budget else { return Self { eager: 0.5, steady: 0.1, spacing: 1.0 / 32.0 } };
         Self {
-            eager: (20.0 * budget).clamp(0.15, 0.8),
+            // A tenth at 1%, whose bursts are so far apart that a verdict takes a minute anyway.
+            eager: (18.0 * budget - 0.08).clamp(0.1, 0.8),
             steady: (0.4 * budget).clamp(1e-3, 0.1),
             spacing: 1.0 / (480.0 * budget).clamp(10.0, 32.0),
         }
@@ -49,7 +50,7 @@ mod tests {
                 .take_while(|it| it.1.as_secs() < seconds)
                 .count()
         };
-        assert!(rounds_in(0.05, 10) >= 30 && rounds_in(0.01, 20) >= 30);
-        assert!(rounds_in(0.05, 300) < 200 && rounds_in(0.01, 300) < 75);
+        assert!(rounds_in(0.05, 10) >= 30 && rounds_in(0.01, 40) >= 30);
+        assert!(rounds_in(0.05, 300) < 200 && rounds_in(0.01, 300) < 55);
     }
 }

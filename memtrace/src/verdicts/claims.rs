@@ -11,6 +11,10 @@ const SHUTDOWN_SECONDS: f64 = 10.0;
 /// A site has stopped if so many empty bursts since its last catch are this unlikely.
 const STOPPED_CHANCE: f64 = 0.02;
 const FEWEST_OCCURRENCES: usize = 3;
+/// So many catches that all fit a multiple of the period do not do so by chance.
+const MANY_OCCURRENCES: usize = 7;
+/// Even `malloc(0)` takes this much.
+const LEAST_BLOCK_BYTES: u64 = 16;
 /// Sizes in this many bins are taken to vary over all the bins between.
 const VARIED_BINS: usize = 3;
 
@@ -121,7 +125,7 @@ impl<'a> Claims<'a, '_> {
         Some(Claim {
             stacks: rates.into_iter().map(|(stack, _)| stack).collect(),
             blocks_a_byte: sum(|_| 1.0) / held,
-            asked_a_byte: sum(|it| it.asked_bytes as f64) / held,
+            asked_a_byte: sum(|it| it.asked_bytes.max(LEAST_BLOCK_BYTES) as f64) / held,
             has_stopped: rhythm.is_none() && self.has_stopped(&catches, main),
             period: rhythm.map(|(rhythm, _)| rhythm.period),
             catches: catches.len(),
@@ -182,13 +186,16 @@ impl<'a> Claims<'a, '_> {
         };
         let share = gain(process) / self.observation.ledger.processes.keys().map(|it| gain(*it)).sum::<f64>();
         let bytes = by_step.values().sum::<f64>() / by_step.len() as f64 / share;
-        let fit = |slack: u64| {
-            Rhythm::fit(
-                &by_step.keys().map(|step| *step..=step + slack).collect::<Vec<_>>(),
-                bytes / self.room[bin],
-            )
+        let fit = |about: f64| {
+            let sightings = |slack| by_step.keys().map(|step| *step..=step + slack).collect::<Vec<_>>();
+            Rhythm::fit(&sightings(0), about).or_else(|| Rhythm::fit(&sightings(1), about))
         };
-        let rhythm = fit(0).or_else(|| fit(1)).filter(|_| by_step.len() >= FEWEST_OCCURRENCES)?;
+        let rhythm = fit(bytes / self.room[bin]).filter(|_| by_step.len() >= FEWEST_OCCURRENCES)?;
+        // Others' growth in the same bin makes the period seem shorter than it is.
+        let multiple =
+            |times: u64| fit((times * rhythm.period) as f64).filter(|it| it.period == times * rhythm.period);
+        let rhythm =
+            (2..=4).rev().filter(|_| by_step.len() >= MANY_OCCURRENCES).find_map(multiple).unwrap_or(rhythm);
         // Aimed bursts would lend their own rhythm to a leak that comes by chance, but then most would be empty.
         let looks = self.bursts.iter().filter(|burst| burst.sees(bin)).map(|burst| {
             let due = *rhythm.next(burst.whole_steps.start).end();

@@ -78,14 +78,9 @@ fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<Ve
 
     judgements.sort_by(|a, b| b.bytes_rate.total_cmp(&a.bytes_rate));
     turnover::discount(&mut judgements, &judge, gauges);
-    match sampling {
-        Some(sampling) if gauges.are_enough() => {
-            let found = sampled::judge(observation, sampling, gauges, &caught, &judgements);
-            found.into_iter().for_each(|judgement| merge(&mut judgements, judgement));
-        }
-        // Only the census could have shown that the heap does not grow.
-        Some(_) if !judgements.iter().any(Judgement::is_leak) => return None,
-        _ => {}
+    if let Some(sampling) = sampling.filter(|_| gauges.are_enough()) {
+        let found = sampled::judge(observation, sampling, gauges, &caught, &judgements);
+        found.into_iter().for_each(|judgement| merge(&mut judgements, judgement));
     }
     for judgement in judgements.iter_mut().filter(|it| it.is_growing() && sites::is_bounded(it.frames)) {
         judgement.outcome = Outcome::Bounded;
@@ -95,6 +90,10 @@ fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<Ve
         if judgement.amount < LEAST_LEAK_BYTES || judgement.bytes_an_hour < LEAST_LEAK_BYTES_AN_HOUR {
             judgement.outcome = Outcome::Negligible;
         }
+    }
+    // Only the census could have shown that the heap does not grow.
+    if sampling.is_some() && !gauges.are_enough() && !judgements.iter().any(Judgement::is_leak) {
+        return None;
     }
     gauges.complete(&mut judgements, &judge, &hints);
     for judgement in judgements.iter_mut().filter(|it| it.is_leak() && it.memory == MemoryKind::Python) {

@@ -176,3 +176,11 @@ fn buffers_that_turn_over_are_not_blamed_for_a_leak_of_their_size() {
     let undecided = |line| (Some(line), Outcome::Undecided, 0.0);
     assert_eq!(found, [(None, Outcome::Verdict(Verdict::Unexplained), 3000.0), undecided(0), undecided(1)]);
 }
+
+#[test]
+fn a_trickle_of_mappings_does_not_vouch_for_a_heap_that_no_census_has_judged() {
+    let mut watch = Watch::new(STEPS);
+    watch.add(1, 1, |step| step).memory = MemoryKind::Mapping;
+    watch.observation.sampling = Some(Sampling::default());
+    assert!(judge(&watch.observation).judgements.is_none());
+}

@@ -257,7 +257,7 @@ impl Page<'_> {
             self.line(Style::new().dim(), &sentences.join(" "));
         }
         if report.is_sampled && !report.too_short {
-            let missed = "The census saw the rest, but it names no line, and misses growth below the churn of its size.";
+            let missed = "Between bursts, a rare leak can go unnamed, and a tiny one can hide among busy blocks of its size.";
             self.line(Style::new().dim(), missed);
         }
         report.notes.iter().for_each(|note| self.line(Style::new().yellow(), &format!("Note: {note}")));
