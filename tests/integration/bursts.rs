@@ -93,7 +93,7 @@ fn what_an_untraced_fork_pays_counts() {
 #[test]
 fn growth_that_no_burst_could_pay_for_is_reported_with_its_sizes() {
     needs_tracing!();
-    let outcome = Tracer::watch(&churn(&["leak"]), &flags("25s", &["--overhead", "0.001%"]));
+    let outcome = Tracer::watch(&churn(&["leak", "pause=30000"]), &flags("25s", &["--overhead", "0.001%"]));
     let [growth] = outcome.list("findings") else { panic!("not exactly one finding") };
     assert!(growth["verdict"] == "unexplained" && growth["memory"] == "heap");
     assert_near(&growth["block_sizes"]["min"], 3000.0);

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const WATCH: [&str; 4] = ["--duration", "14s", "--step-on", STEP_LINES];
+const WATCH: [&str; 4] = ["--duration", "22s", "--step-on", STEP_LINES];
 const STRIDE: f64 = 32768.0;
 
 fn watch(arguments: &[&str]) -> Outcome {

@@ -133,7 +133,7 @@ fn memtrace_works_inside_a_pid_namespace() {
     let mut command = Command::new("unshare");
     command.args(["--pid", "--fork", "--mount-proc"]).arg(provided("BINARY")).env_remove("SUDO_UID");
     command
-        .args(["run", "--json", "-", "--", "sh", "-c", r#"echo | "$0" leak end=600 >&2"#])
+        .args(["run", "--json", "-", "--", "sh", "-c", r#"echo | "$0" leak end=1200 >/dev/null"#])
         .arg(&program.path);
     Outcome::of(&mut command).leak_in("steady_leak");
 }

@@ -6,7 +6,7 @@
 #include <sys/prctl.h>
 #include <signal.h>
 
-enum { RING = 20000, QUEUE = 50, WORKER_PAUSE = 100000 };
+enum { RING = 2000, QUEUE = 50, WORKER_PAUSE = 100000 };
 static int leak, rare, pairs = 3000, pause_for = 5000, live, stack_bits, processes = 1, fork_at = -1, spin, empty;
 static void *ring[RING], *queue[QUEUE];
 static void *volatile sink;

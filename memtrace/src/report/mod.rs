@@ -34,6 +34,8 @@ pub struct Report {
     /// Whether bursts stood in for probes that stay on.
     #[serde(skip)]
     is_sampled: bool,
+    #[serde(skip)]
+    covers_ledger: bool,
 }
 
 #[derive(Serialize)]
@@ -142,6 +144,7 @@ impl Report {
             quality: observation.quality,
             notes: observation.notes.clone(),
             is_sampled: observation.sampling.is_some(),
+            covers_ledger,
         };
         if !covers_ledger && !report.too_short && report.ledger.is_some() {
             let blocks = if report.is_sampled { "small heap blocks, " } else { "" };

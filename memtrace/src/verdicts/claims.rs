@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::site::shutdown_start;
 use crate::series::{Bin, Bins, Burst, Observation, ObservedStack, Rhythm, Survivor};
 
 /// A stack's older survivors must mostly be there still. A few that seem to be may be look-alikes.
 const LEAST_SURVIVAL: f64 = 0.25;
-/// A process may spend this long on freeing everything before it ends.
-const SHUTDOWN_SECONDS: f64 = 10.0;
 /// A site has stopped if so many empty bursts since its last catch are this unlikely.
 const STOPPED_CHANCE: f64 = 0.02;
 const FEWEST_OCCURRENCES: usize = 3;
@@ -55,9 +54,7 @@ pub struct Claims<'a, 'b> {
 impl<'a> Claims<'a, '_> {
     fn is_alive(&self, sighting: &Sighting) -> bool {
         let process = &self.observation.processes[sighting.process];
-        let end = process
-            .until
-            .map_or(f64::INFINITY, |until| until - SHUTDOWN_SECONDS.min((until - process.since) / 4.0));
+        let end = process.until.map_or(f64::INFINITY, |until| shutdown_start(process.since, until));
         sighting.survivor.died.is_none_or(|died| died >= end)
     }
 

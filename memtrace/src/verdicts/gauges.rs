@@ -2,7 +2,7 @@
 
 use super::axis::{Axis, Stretch};
 use super::growth::{self, FEWEST_POINTS, Growth};
-use super::site::Judge;
+use super::site::{Judge, shutdown_start};
 use super::{FALSE_ALARMS, Judgement, LEAST_LEAK_BYTES_AN_HOUR, Outcome, Verdict, shapes};
 use crate::series::{
     Account, Basis, Bin, Gauge, Level, MemoryKind, Observation, ObservedStack, PYTHON_CLASSES, Series,
@@ -40,8 +40,21 @@ impl<'a> Gauges<'a> {
         let last =
             observation.ledger.before_shutdown(observation.has_ended()).last().map(|it| it.moment.seconds);
         axis.points.retain(|point| Some(point.seconds) <= last);
-        axis.even_out(EVEN_POINTS);
-        Self { observation, axis }
+        let mut gauges = Self { observation, axis };
+        if observation.has_ended() {
+            gauges.drop_last_frees();
+        }
+        gauges.axis.even_out(EVEN_POINTS);
+        gauges
+    }
+
+    /// What a job frees as it ends may stay resident, so the kernel's count does not show that it has begun to.
+    fn drop_last_frees(&mut self) {
+        let live = self.sum(&[Gauge::LiveHeap, Gauge::PythonObjects]);
+        let seconds = self.observation.seconds;
+        let shutdown = self.axis.points.partition_point(|point| point.seconds < shutdown_start(0.0, seconds));
+        let peak = (shutdown.max(FEWEST_POINTS) - 1..live.len()).max_by(|a, b| live[*a].total_cmp(&live[*b]));
+        self.axis.points.truncate(peak.map_or(usize::MAX, |peak| peak + 1));
     }
 
     pub fn are_enough(&self) -> bool {

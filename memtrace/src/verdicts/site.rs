@@ -22,6 +22,11 @@ pub struct Judge<'a, 'b> {
     pub only_survivors: bool,
 }
 
+/// From when on a process that was watched between these seconds may have been shutting down.
+pub fn shutdown_start(since: f64, until: f64) -> f64 {
+    until - SHUTDOWN_SECONDS.min((until - since) / 4.0)
+}
+
 fn over<'c>(points: &'c [Point], y: &'c [f64]) -> Stretch<'c> {
     Stretch { points, y }
 }
@@ -81,9 +86,8 @@ impl<'a> Judge<'a, '_> {
             return Some(points);
         };
         let end = points.partition_point(|point| point.seconds < until);
-        let shutdown = SHUTDOWN_SECONDS.min((until - since) / 4.0);
-        let shutdown =
-            points.partition_point(|point| point.seconds < until - shutdown).min(end.checked_sub(1)?)..end;
+        let shutdown = shutdown_start(since, until);
+        let shutdown = points.partition_point(|point| point.seconds < shutdown).min(end.checked_sub(1)?)..end;
         let peak = shutdown.max_by(|a, b| total.bytes[*a].total_cmp(&total.bytes[*b]))?;
         let is_helper = since > 0.0 && until - since < self.observation.seconds / 2.0;
         (!is_helper && peak >= FEWEST_POINTS).then(|| &points[..=peak])
@@ -225,9 +229,7 @@ impl<'a> Judge<'a, '_> {
         let bytes = self.axis.curve([series]).bytes;
         let curve = over(&self.axis.points, &bytes);
         let process = &self.observation.processes[process];
-        let until = process
-            .until
-            .map_or(f64::INFINITY, |until| until - SHUTDOWN_SECONDS.min((until - process.since) / 4.0));
+        let until = process.until.map_or(f64::INFINITY, |until| shutdown_start(process.since, until));
         let end = curve.points.partition_point(|point| point.seconds < until);
         let late = curve.part(end / 2..end);
         if late.len() < 2 { 0.0 } else { (late.y[late.len() - 1] - late.y[0]) / late.span() }

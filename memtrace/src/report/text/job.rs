@@ -48,6 +48,11 @@ impl Page<'_> {
         self.line(Style::new().bold(), line.trim_end_matches(": "));
     }
 
+    pub(super) fn grew_unjudged(&self) -> bool {
+        !self.report.covers_ledger
+            && self.report.ledger.as_ref().is_some_and(|sum| sum.grew_bytes >= LEAST_CHANGE as i64)
+    }
+
     pub(super) fn limit(&mut self) {
         let Some(outlook) = &self.report.limit else { return };
         let whose =

@@ -88,7 +88,7 @@ impl Page<'_> {
             );
         } else if report.needs_action() || report.limit.as_ref().is_some_and(|limit| limit.crawling) {
             // The findings themselves are the headline.
-        } else if is_undecided || report.quality.lost_events > 0 {
+        } else if is_undecided || report.quality.lost_events > 0 || self.grew_unjudged() {
             self.line(Style::new().yellow(), &format!("No leak proven in {watched}, but see below."));
         } else {
             self.line(Style::new().green(), &format!("No leak: nothing kept growing in {watched}."));
@@ -350,6 +350,13 @@ mod tests {
             "No leak: nothing kept growing in 800 steps (40 s, clock: torch-backward).\n"
         );
         assert!(text(&Watch::new(9)).starts_with("Too short to tell: watched 9 steps (450 ms"));
+    }
+
+    #[test]
+    fn growth_that_too_few_rounds_have_seen_is_no_all_clear() {
+        let mut watch = Watch::new(100);
+        watch.keep_ledger(|step| vec![(Gauge::Copied, 1e6 * step)]);
+        assert!(text(&watch).contains("No leak proven in 100 steps"), "{}", text(&watch));
     }
 
     #[test]
