@@ -90,7 +90,7 @@ fn a_watch_goes_on_after_exec() {
 fn run_finds_the_line_in_a_python_job_from_its_start() {
     needs_tracing!();
     let script =
-        "import time\nkept = []\nfor step in range(400):\n kept.append(bytes(9000))\n time.sleep(0.01)";
+        "import time\nkept = []\nfor step in range(1200):\n kept.append(bytes(9000))\n time.sleep(0.01)";
     let mut command = memtrace();
     command
         .args(["run", "--json", "-", "--fail-on-leak", "--"])

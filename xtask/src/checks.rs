@@ -29,6 +29,15 @@ const GUEST_TESTS: [&str; 5] = [
     "guest::",
 ];
 
+/// Tests share the release build's dependencies, which saves minutes, but memtrace's own code keeps its checks.
+const BUILD_TESTS: [&str; 5] = [
+    "--workspace",
+    "--locked",
+    "--release",
+    "--config=profile.release.package.memtrace.overflow-checks=true",
+    "--config=profile.release.package.memtrace.debug-assertions=true",
+];
+
 /// Builds and fetches what the tests run, and returns the variables that tell them where it is.
 fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
     tools::system_programs(shell, &SYSTEM_PROGRAMS)?;
@@ -41,7 +50,7 @@ fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
         python::environment(&shell, "tests/requirements/ml.txt")
     });
     cmd!(shell, "cargo build --release --locked").run()?;
-    cmd!(shell, "cargo test --workspace --locked --no-run").run()?;
+    cmd!(shell, "cargo test {BUILD_TESTS...} --no-run").run()?;
     let mut programs = vec![("BINARY".to_owned(), tools::target_folder(shell).join("release/memtrace"))];
     for version in python::VERSIONS {
         programs
@@ -57,7 +66,7 @@ pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
     // Only the test programs run as root, so that no build output belongs to root.
     let runner = (!tools::sudo(shell)?.is_empty())
         .then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo --preserve-env"));
-    cmd!(shell, "cargo test --workspace --locked --no-fail-fast {arguments...}")
+    cmd!(shell, "cargo test {BUILD_TESTS...} --no-fail-fast {arguments...}")
         .envs(variables)
         .envs(runner)
         // Most tests wait for a job that sleeps between its steps.
@@ -94,9 +103,8 @@ pub fn test_in_guests(
 fn guest_script(shell: &Shell, tests: &[String]) -> Result<String> {
     let quoted = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
     let variables = provide(shell)?.into_iter().map(|(name, path)| format!("{name}={}", path.display()));
-    let built =
-        cmd!(shell, "cargo test --workspace --locked --no-run --message-format json-render-diagnostics")
-            .read()?;
+    let built = cmd!(shell, "cargo test {BUILD_TESTS...} --no-run --message-format json-render-diagnostics")
+        .read()?;
     let messages = built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     let program = (messages.filter(|message| message["target"]["name"] == "integration"))
         .find_map(|message| Some(message["executable"].as_str()?.to_owned()))

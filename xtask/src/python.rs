@@ -41,7 +41,8 @@ pub fn environment(shell: &Shell, requirements: &str) -> Result<PathBuf> {
     if shell.read_file(&stamp).ok().as_ref() != Some(&wanted) {
         let base = interpreter(shell, "3.11")?;
         cmd!(shell, "{base} -m venv --clear {folder}").run()?;
-        cmd!(shell, "{python} -m pip install --quiet --only-binary :all: -r {requirements}").run()?;
+        cmd!(shell, "{python} -m pip install --quiet --no-compile --only-binary :all: -r {requirements}")
+            .run()?;
         shell.write_file(stamp, wanted)?;
     }
     Ok(python)
