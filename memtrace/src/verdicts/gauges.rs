@@ -15,6 +15,7 @@ const GAUGES_TESTED: f64 = 8.0;
 const LEAST_BYTES: f64 = 1e6;
 const LEAST_PYTHON_BYTES: f64 = 128e3;
 const LEAST_COPIED_BYTES: f64 = 4e6;
+const LEAST_UNPROVEN_BYTES: f64 = 8e6;
 const LEAST_COUNT: f64 = 16.0;
 /// Free heap must grow this many times as fast as live heap to be a cause of its own.
 const FRAGMENTATION_FACTOR: f64 = 3.0;
@@ -135,6 +136,10 @@ impl<'a> Gauges<'a> {
         late.map(|(process, ledger)| (*process, of(&ledger.gains))).collect()
     }
 
+    fn shares(&self, gauge: Gauge) -> Vec<(usize, f64)> {
+        as_shares(self.gains(|account| account[gauge]))
+    }
+
     /// The first and the last point of the axis.
     pub fn span(&self) -> (f64, f64) {
         (self.axis.points[0].x, self.axis.points[self.axis.points.len() - 1].x)
@@ -181,10 +186,8 @@ impl<'a> Gauges<'a> {
     /// A finding without a stack. `gauge` tells which processes have a part in it.
     fn judgement(&self, verdict: Verdict, memory: MemoryKind, gauge: Gauge, rise: &Rise) -> Judgement<'a> {
         let whole = self.over(&rise.curve);
-        let gains = self.gains(|account| account[gauge]);
-        let all_gains = gains.iter().map(|(_, gain)| gain).sum::<f64>().max(1.0);
         let mut judgement = Judgement {
-            shares: gains.iter().map(|(process, gain)| (*process, gain / all_gains)).collect(),
+            shares: self.shares(gauge),
             last: Level { bytes: rise.curve[whole.len() - 1] as u64, blocks: 0 },
             floors: whole.drawn_floors(32),
             ..Judgement::new(Outcome::Verdict(verdict), memory, Basis::Ledger)
@@ -247,11 +250,8 @@ impl<'a> Gauges<'a> {
                 .into_iter()
                 .max_by(|a, b| self.rate(&[*a]).total_cmp(&self.rate(&[*b])))
                 .unwrap_or(rows[0]);
-            let (memory, hint) = match row {
-                Gauge::LiveHeap => (MemoryKind::Heap, Basis::Ledger),
-                Gauge::Shared => (MemoryKind::Shared, Basis::Ledger),
-                _ => (MemoryKind::Mapping, Basis::FreshFaults),
-            };
+            let memory = memory_of(row);
+            let hint = if memory == MemoryKind::Mapping { Basis::FreshFaults } else { Basis::Ledger };
             let mut judgement = self.judgement(Verdict::Unexplained, memory, row, &rise);
             judgement.scale(1.0 - named / rise.rate);
             add(judgement, hint);
@@ -270,5 +270,44 @@ impl<'a> Gauges<'a> {
             }));
         }
         judgements.append(&mut found);
+        judgements.extend(self.unproven(judgements));
+    }
+
+    /// Much growth in the later half that passed no test, and that the other judgements hardly touch.
+    fn unproven(&self, judgements: &[Judgement]) -> Option<Judgement<'a>> {
+        let curve = self.are_enough().then(|| self.sum(&[Gauge::Unreclaimable]))?;
+        let (whole, middle) = (self.over(&curve), curve.len() / 2);
+        let amount = if shapes::plateau(whole).is_some() { 0.0 } else { shapes::late_gain(whole) };
+        // One jump is something that was set up late.
+        let largest_jump = curve[middle..].windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max);
+        let growing = judgements.iter().filter(|it| it.is_growing() || it.needs_action());
+        let known: f64 = growing.map(|it| it.amount).sum();
+        if amount - largest_jump < LEAST_UNPROVEN_BYTES || known >= amount / 10.0 {
+            return None;
+        }
+        let gain = |row: &Gauge| shapes::late_gain(self.over(&self.sum(&[*row])));
+        let rows = Gauge::ROWS.into_iter().filter(|row| *row != Gauge::File);
+        let row = rows.max_by(|a, b| gain(a).total_cmp(&gain(b)))?;
+        Some(Judgement {
+            amount,
+            held: (whole.x(middle), self.span().1),
+            shares: self.shares(row),
+            floors: whole.drawn_floors(32),
+            ..Judgement::new(Outcome::Undecided, memory_of(row), Basis::Ledger)
+        })
+    }
+}
+
+pub fn as_shares(gains: Vec<(usize, f64)>) -> Vec<(usize, f64)> {
+    let all = gains.iter().map(|(_, gain)| gain).sum::<f64>().max(1.0);
+    gains.into_iter().map(|(process, gain)| (process, gain / all)).collect()
+}
+
+fn memory_of(row: Gauge) -> MemoryKind {
+    match row {
+        Gauge::LiveHeap | Gauge::FreeHeap => MemoryKind::Heap,
+        Gauge::PythonObjects | Gauge::FreePython => MemoryKind::Python,
+        Gauge::Shared => MemoryKind::Shared,
+        _ => MemoryKind::Mapping,
     }
 }

@@ -13,6 +13,8 @@ const WINDOW_COUNTS: [usize; 3] = [32, 16, 8];
 /// Increments of a walk's window floors are correlated, by about 0.25 with their neighbours.
 const FLOOR_INFLATION: f64 = 1.6;
 const FEWEST_RISES: usize = 4;
+/// A staircase is clean if it never falls by more than this share of a rise.
+const RIPPLE: f64 = 0.02;
 /// Three stretches, each tried as a staircase in two ways and as a trend at three scales, and the troughs.
 const TESTS_A_CURVE: f64 = 16.0;
 
@@ -76,7 +78,10 @@ pub fn find(curve: Stretch, alpha: f64) -> Option<Growth> {
             return None;
         }
         let growth = staircase(stretch, alpha).or_else(|| trend(stretch, alpha))?;
-        if stretch.deepest_fall() > 0.0 && has_stopped(stretch.from(growth.start)) {
+        // Noise can hide that a staircase has ended. Between clean stairs, a flat piece means nothing.
+        let usual_rise =
+            median(growth.marks.windows(2).map(|pair| stretch.y[pair[1]] - stretch.y[pair[0]]).collect());
+        if stretch.deepest_fall() > RIPPLE * usual_rise && has_stopped(stretch.from(growth.start)) {
             return None;
         }
         let marks = growth.marks.iter().map(|mark| mark + start).collect();

@@ -16,6 +16,8 @@ mod statistics;
 pub mod synthetic;
 #[cfg(test)]
 mod synthetic_bursts;
+#[cfg(test)]
+mod synthetic_ledger;
 mod turnover;
 
 use self::axis::Axis;

@@ -1,7 +1,7 @@
 //! Judges the sites that bursts have caught. The census says what grows and how fast, and survivors say whose it is.
 
 use super::claims::{Claim, Claims};
-use super::gauges::Gauges;
+use super::gauges::{Gauges, as_shares};
 use super::{
     FALSE_ALARMS, Judgement, LEAST_LEAK_BYTES, LEAST_LEAK_BYTES_AN_HOUR, LEAST_NOTABLE_BYTES, Outcome,
     Verdict,
@@ -204,9 +204,4 @@ impl<'a> Sampled<'a, '_> {
             judgement.amount >= LEAST_LEAK_BYTES && judgement.bytes_an_hour >= LEAST_LEAK_BYTES_AN_HOUR;
         (matters && judgement.bytes_rate >= named / 10.0).then_some(judgement)
     }
-}
-
-fn as_shares(gains: Vec<(usize, f64)>) -> Vec<(usize, f64)> {
-    let all = gains.iter().map(|(_, gain)| gain).sum::<f64>().max(1.0);
-    gains.into_iter().map(|(process, gain)| (process, gain / all)).collect()
 }

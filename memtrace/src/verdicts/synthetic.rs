@@ -77,8 +77,16 @@ impl Watch {
     }
 
     /// Fills the ledger with a round at every tenth step.
-    pub fn keep_ledger(&mut self, mut rows_at: impl FnMut(f64) -> Vec<(Gauge, f64)>) {
-        for sample in self.samples.iter().step_by(10) {
+    pub fn keep_ledger(&mut self, rows_at: impl FnMut(f64) -> Vec<(Gauge, f64)>) {
+        self.keep_ledger_at((0..self.samples.len()).step_by(10), rows_at);
+    }
+
+    pub fn keep_ledger_at(
+        &mut self,
+        steps: impl IntoIterator<Item = usize>,
+        mut rows_at: impl FnMut(f64) -> Vec<(Gauge, f64)>,
+    ) {
+        for sample in steps.into_iter().map(|step| &self.samples[step]) {
             let mut account = Account::default();
             for (gauge, value) in rows_at(sample.moment.step as f64) {
                 account[gauge] = value;
@@ -99,7 +107,7 @@ impl Watch {
         self.observation.processes[0].old_frees.push((Bin::of_request(block_bytes), series));
     }
 
-    fn outcomes(&self) -> Vec<(u32, Outcome)> {
+    pub fn outcomes(&self) -> Vec<(u32, Outcome)> {
         judge(&self.observation)
             .judgements
             .unwrap()
@@ -111,7 +119,7 @@ impl Watch {
 
 pub type Shape = Box<dyn FnMut(f64) -> f64>;
 
-fn normal(rng: &mut ChaCha8Rng) -> f64 {
+pub fn normal(rng: &mut ChaCha8Rng) -> f64 {
     rng.sample(StandardNormal)
 }
 
@@ -295,76 +303,6 @@ fn a_trickle_does_not_matter_and_a_glance_decides_nothing() {
     let mut glance = Watch::new(20);
     glance.add(1, 8, |step| 1e6 * step);
     assert!(judge(&glance.observation).judgements.is_none());
-}
-
-fn ledger_verdicts(rows_at: impl FnMut(f64) -> Vec<(Gauge, f64)>) -> Vec<(Outcome, MemoryKind)> {
-    let mut watch = Watch::new(1000);
-    watch.keep_ledger(rows_at);
-    judge(&watch.observation).judgements.unwrap().iter().map(|it| (it.outcome, it.memory)).collect()
-}
-
-#[test]
-fn each_row_that_grows_alone_gets_its_verdict() {
-    for (gauge, verdict, memory) in [
-        (Gauge::FreeHeap, Verdict::Fragmentation, MemoryKind::Heap),
-        (Gauge::Copied, Verdict::CopyOnWrite, MemoryKind::Mapping),
-        (Gauge::File, Verdict::FileCache, MemoryKind::File),
-        (Gauge::PythonObjects, Verdict::Leak, MemoryKind::Python),
-        (Gauge::Mappings, Verdict::Unexplained, MemoryKind::Mapping),
-        (Gauge::Shared, Verdict::Unexplained, MemoryKind::Shared),
-        (Gauge::Descriptors, Verdict::Leak, MemoryKind::Descriptors),
-    ] {
-        assert_eq!(
-            ledger_verdicts(|step| vec![(gauge, 9000.0 * step)]),
-            [(Outcome::Verdict(verdict), memory)]
-        );
-    }
-}
-
-#[test]
-fn free_heap_that_grows_beside_a_leak_is_part_of_it() {
-    let mut watch = Watch::new(1000);
-    watch.add(1, 9000, |step| 9000.0 * step);
-    watch.keep_ledger(|step| vec![(Gauge::LiveHeap, 9016.0 * step), (Gauge::FreeHeap, 12000.0 * step)]);
-    assert_eq!(watch.outcomes(), [(1, Outcome::Verdict(Verdict::Leak))]);
-}
-
-#[test]
-fn noisy_and_torn_rounds_make_no_finding() {
-    for seed in 0..500 {
-        let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        let mut free = 5e7;
-        let verdicts = ledger_verdicts(|_| {
-            free = (free + 1e6 * normal(&mut rng)).clamp(0.0, 1e8);
-            let torn = if rng.random_bool(0.3) { rng.random_range(0.0..1e8) } else { 0.0 };
-            vec![
-                (Gauge::FreeHeap, free),
-                (Gauge::LiveHeap, 1e8 - torn),
-                (Gauge::Mappings, torn * rng.random::<f64>()),
-            ]
-        });
-        assert_eq!(verdicts, [], "seed {seed}");
-    }
-}
-
-#[test]
-fn the_forecast_brackets_the_time_at_which_the_limit_is_reached() {
-    let mut watch = Watch::new(1000);
-    watch.add(1, 1 << 20, |step| 1e6 * step);
-    watch.keep_ledger(|step| vec![(Gauge::LiveHeap, 1e6 * step)]);
-    let left = judge(&watch.observation).outlook.unwrap().seconds_left.unwrap();
-    // Six of eight gigabytes are left, and twenty megabytes go each second.
-    assert!((left.expected - 300.0).abs() < 1.0 && left.earliest < 300.0 && 300.0 < left.latest, "{left:?}");
-}
-
-#[test]
-fn a_flat_job_that_keeps_faulting_at_its_limit_is_crawling() {
-    for (used, faults_a_step, is_crawling) in [(6.9e9, 100.0, true), (6.9e9, 0.0, false), (1e9, 100.0, false)]
-    {
-        let mut watch = Watch::new(1000);
-        watch.keep_ledger(|step| vec![(Gauge::LiveHeap, used), (Gauge::MajorFaults, faults_a_step * step)]);
-        assert_eq!(judge(&watch.observation).outlook.unwrap().crawling, is_crawling);
-    }
 }
 
 #[test]

@@ -193,11 +193,12 @@ impl Page<'_> {
     }
 
     fn other_growth(&mut self, growth: &OtherGrowth) {
-        let site = site(growth.site.as_deref(), growth.memory);
+        let is_of_job = growth.evidence.basis == Basis::Ledger;
+        let site = site(if is_of_job { Some("the job") } else { growth.site.as_deref() }, growth.memory);
         let (gain, curve) = (bytes(growth.evidence.change_bytes as f64), sparkline(&growth.evidence.floors));
         let (style, line) = match growth.reason {
-            Reason::Undecided if growth.evidence.basis == Basis::Ledger => {
-                let blocks = growth.block_sizes.as_ref().map_or("blocks".into(), blocks_of);
+            Reason::Undecided if let Some(sizes) = growth.block_sizes.as_ref().filter(|_| is_of_job) => {
+                let blocks = blocks_of(sizes);
                 (Style::new().yellow(), format!("Growth: {blocks} {curve} gained {gain}. {NOT_CAUGHT}"))
             }
             Reason::Undecided if growth.evidence.basis == Basis::Survivors => (
@@ -357,6 +358,15 @@ mod tests {
         let mut watch = Watch::new(100);
         watch.keep_ledger(|step| vec![(Gauge::Copied, 1e6 * step)]);
         assert!(text(&watch).contains("No leak proven in 100 steps"), "{}", text(&watch));
+    }
+
+    #[test]
+    fn growth_that_passes_no_test_is_no_all_clear() {
+        let mut watch = Watch::new(1000);
+        let jumps = |step| [100.0, 560.0, 600.0, 850.0].iter().filter(|jump| step >= **jump).count() as f64;
+        watch.keep_ledger(|step| vec![(Gauge::FreeHeap, 2e7 * jumps(step))]);
+        let text = text(&watch);
+        assert!(text.contains("No leak proven") && text.contains("Undecided: the job "), "{text}");
     }
 
     #[test]
