@@ -15,6 +15,8 @@ const FLOOR_INFLATION: f64 = 1.6;
 const FEWEST_RISES: usize = 4;
 /// A staircase is clean if it never falls by more than this share of a rise.
 const RIPPLE: f64 = 0.02;
+/// A rise below this share of the usual one does not show that a staircase goes on.
+const CREEP: f64 = 0.2;
 /// Three stretches, each tried as a staircase in two ways and as a trend at three scales, and the troughs.
 const TESTS_A_CURVE: f64 = 16.0;
 
@@ -79,9 +81,8 @@ pub fn find(curve: Stretch, alpha: f64) -> Option<Growth> {
         }
         let growth = staircase(stretch, alpha).or_else(|| trend(stretch, alpha))?;
         // Noise can hide that a staircase has ended. Between clean stairs, a flat piece means nothing.
-        let usual_rise =
-            median(growth.marks.windows(2).map(|pair| stretch.y[pair[1]] - stretch.y[pair[0]]).collect());
-        if stretch.deepest_fall() > RIPPLE * usual_rise && has_stopped(stretch.from(growth.start)) {
+        let is_noisy = stretch.deepest_fall() > RIPPLE * usual_rise(stretch, &growth.marks);
+        if is_noisy && has_stopped(stretch.from(growth.start)) {
             return None;
         }
         let marks = growth.marks.iter().map(|mark| mark + start).collect();
@@ -142,14 +143,25 @@ fn judge_marks(curve: Stretch, marks: Vec<usize>, alpha: f64) -> Option<Growth> 
     let first_gap = marks[1] - marks[0];
     let start = marks[0].saturating_sub(first_gap);
     let late_marks = marks.iter().filter(|mark| **mark >= start.midpoint(curve.len())).count();
+    let stairs = without_creep(curve, &marks);
     let holds = if is_even(by_time) {
-        goes_on(curve, &marks, 1.5)
+        goes_on(curve, &stairs, 1.5)
     } else if is_even(by_size) {
-        goes_on(curve, &marks, 2.2)
+        goes_on(curve, &stairs, 2.2)
     } else {
-        late_marks > FEWEST_RISES && goes_on(curve, &marks, 1.5) && keeps_pace(curve.from(start))
+        late_marks > FEWEST_RISES && goes_on(curve, &stairs, 1.5) && keeps_pace(curve.from(start))
     };
     (p_value < alpha && holds).then_some(Growth { start, marks, test: Test::Staircase, p_value })
+}
+
+fn usual_rise(curve: Stretch, marks: &[usize]) -> f64 {
+    median(marks.windows(2).map(|pair| curve.y[pair[1]] - curve.y[pair[0]]).collect())
+}
+
+fn without_creep(curve: Stretch, marks: &[usize]) -> Vec<usize> {
+    let least = CREEP * usual_rise(curve, marks);
+    let stairs = marks.windows(2).filter(|pair| curve.y[pair[1]] - curve.y[pair[0]] >= least);
+    std::iter::once(marks[0]).chain(stairs.map(|pair| pair[1])).collect()
 }
 
 /// Whether the wait since the last mark is no longer than the recent gaps lead one to expect.
@@ -195,6 +207,7 @@ pub fn ends_level(curve: Stretch, rate: f64) -> bool {
         curve.points.partition_point(|point| point.x <= curve.x(last) - curve.span() / 16.0).clamp(2, last)
             - 1;
     let pace = |from: usize, to: usize| (curve.y[to] - curve.y[from]) / (curve.x(to) - curve.x(from)) / rate;
+    let edge = (1..=edge).rfind(|point| pace(point - 1, *point) > 0.25).unwrap_or(edge);
     let before = edge.saturating_sub(8).max(1)..=edge.max(2) - 1;
     before.into_iter().all(|point| pace(point - 1, point) > 0.25) && pace(edge, last) < 0.25
 }

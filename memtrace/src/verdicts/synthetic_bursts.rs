@@ -127,7 +127,7 @@ const LEAK: Outcome = Outcome::Verdict(Verdict::Leak);
 
 #[test]
 fn fewer_than_one_healthy_run_in_a_hundred_raises_an_alarm() {
-    const RUNS: usize = 400;
+    const RUNS: usize = 1000;
     let is_alarm = |it: &(_, Outcome, _)| matches!(it.1, Outcome::Verdict(verdict) if verdict.needs_action());
     let alarms: Vec<_> = (0..RUNS)
         .filter_map(|seed| healthy_run(seed as u64).into_iter().find(is_alarm).map(|it| (seed, it)))
@@ -161,6 +161,17 @@ fn a_leak_is_mostly_named_and_hardly_ever_passes_in_silence() {
     }
     println!("of {RUNS} leaks, by kind, {named:?} were named and {silent:?} passed in silence");
     assert!(named.iter().sum::<usize>() * 2 > RUNS && silent.iter().sum::<usize>() * 50 <= RUNS);
+}
+
+#[test]
+fn a_full_cache_that_creeps_is_not_taken_to_climb_on() {
+    for seed in 0..100 {
+        let full_at = (0.7 + 0.001 * seed as f64) * STEPS as f64;
+        let shape = Box::new(move |step: f64| 2e4 * step.min(full_at) + 100.0 * step);
+        let cache = Site { bin: Bin(90), shape, is_queue: false, replaced: 0.0 };
+        let found = outcomes(vec![cache], &mut ChaCha8Rng::seed_from_u64(seed));
+        assert!(found.iter().all(|(_, _, rate)| *rate < 200.0), "{seed}: {found:?}");
+    }
 }
 
 #[test]
