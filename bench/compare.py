@@ -97,7 +97,8 @@ def named_leak(report: Path) -> str:
         return ""
     findings = json.loads(report.read_text())["findings"]
     report.unlink()
-    return next((str(finding["site"]) for finding in findings if finding["verdict"] == "leak"), "none")
+    sites = (finding["site"] or "no line yet" for finding in findings if finding["verdict"] == "leak")
+    return str(next(sites, "none"))
 
 
 def main() -> int:
