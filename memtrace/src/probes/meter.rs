@@ -9,6 +9,8 @@ use super::kernel::Counters;
 
 /// A trap in a real job also disturbs its caches, which the timing loop has none of.
 const CACHE_FACTOR: f64 = 1.4;
+/// That, and the program's own work, do not get cheaper on a machine whose traps are cheap.
+const LEAST_SURCHARGE_SECONDS: f64 = 0.55e-6;
 
 #[derive(Clone)]
 pub struct Meter {
@@ -20,8 +22,9 @@ impl Meter {
     /// In seconds, summed over all threads.
     pub fn spent(&self) -> f64 {
         let count = |counter| self.counters.get(counter) as f64;
-        let traps = count(counter::TRAPS) * self.features.trap_seconds
-            + count(counter::STEPPED_TRAPS) * self.features.stepped_trap_seconds;
-        CACHE_FACTOR * (traps + count(counter::STACK_NANOSECONDS) * 1e-9)
+        let price = |timed: f64| (CACHE_FACTOR * timed).max(timed + LEAST_SURCHARGE_SECONDS);
+        count(counter::TRAPS) * price(self.features.trap_seconds)
+            + count(counter::STEPPED_TRAPS) * price(self.features.stepped_trap_seconds)
+            + count(counter::STACK_NANOSECONDS) * CACHE_FACTOR * 1e-9
     }
 }
