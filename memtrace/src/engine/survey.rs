@@ -95,6 +95,7 @@ impl Engine {
 
     pub(super) fn take_rounds(&mut self) {
         while let Some(round) = self.surveyor.as_ref().and_then(|surveyor| surveyor.next_round()) {
+            self.bursts.governor.iter_mut().for_each(|it| it.book_census(round.took.as_secs_f64()));
             self.books.enter(&round);
             let has_forks = round.readings.iter().any(|reading| reading.subject.is_fork);
             round.readings.iter().for_each(|reading| self.follow_up(reading, round.moment, has_forks));

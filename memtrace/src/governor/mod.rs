@@ -32,6 +32,13 @@ const LEAD_STEPS: u64 = 2;
 const UNAIMED_EVERY: u32 = 4;
 /// Between bursts, the stacks of mappings and page faults may take this share of the budget.
 const IDLE_SHARE: f64 = 0.4;
+/// A job that maps memory all the time waits for its mmap lock for this share of a census.
+const CENSUS_SHARE: f64 = 0.3;
+/// So many bursts name a steady leak. Only then does this share of the credit go to pay for the censuses.
+const FIRST_BURSTS: u32 = 6;
+const REPAYMENT_SHARE: f64 = 0.7;
+/// Censuses that lie further back than this much credit are forgiven.
+const DEBT_SECONDS: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
@@ -74,6 +81,7 @@ pub struct Governor {
     last: Now,
     credit: f64,
     idle_credit: f64,
+    census_debt: f64,
     /// What the running or the last burst has cost.
     burst_cost: f64,
     is_muted: bool,
@@ -98,6 +106,7 @@ impl Governor {
             last,
             credit,
             idle_credit: (SAVING_SECONDS * share).max(LEAST_SAVINGS),
+            census_debt: 0.0,
             burst_cost: 0.0,
             is_muted: false,
             bursts: 0,
@@ -133,6 +142,18 @@ impl Governor {
         self.is_muted = self.idle_credit < if self.is_muted { USUAL_COST } else { 0.0 };
     }
 
+    pub fn book_census(&mut self, seconds: f64) {
+        self.census_debt = (self.census_debt + CENSUS_SHARE * seconds).min(DEBT_SECONDS * self.share);
+    }
+
+    /// Returns what is left of the income. A search for something rare needs all of it.
+    fn repay_censuses(&mut self, income: f64, aim: &Aim) -> f64 {
+        let can_spare = self.bursts >= FIRST_BURSTS && !aim.is_rare && aim.rhythm.is_none();
+        let repaid = if can_spare { self.census_debt.min(REPAYMENT_SHARE * income) } else { 0.0 };
+        self.census_debt -= repaid;
+        income - repaid
+    }
+
     /// Whether a burst may begin within a few steps.
     pub fn has_credit(&self) -> bool {
         self.credit >= 0.0
@@ -147,8 +168,8 @@ impl Governor {
     pub fn advance(&mut self, now: Now, may_burst: bool, aim: &Aim) -> Phase {
         let (phase, cost) = (self.phase, now.spent - self.last.spent);
         let share = self.share * if phase == Phase::Continuous { CONTINUOUS_SHARE } else { BURST_SHARE };
-        self.credit =
-            (self.credit + share * (now.seconds - self.last.seconds) - cost).min(self.most_savings());
+        let income = self.repay_censuses(share * (now.seconds - self.last.seconds), aim);
+        self.credit = (self.credit + income - cost).min(self.most_savings());
         match phase {
             Phase::Idle if !now.is_closing && !self.last.is_closing => self.book_idle_time(now),
             _ if self.bursts > 0 => self.burst_cost += cost,

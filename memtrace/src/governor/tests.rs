@@ -121,3 +121,24 @@ fn a_quiet_hour_of_mappings_leaves_no_debt() {
     // Slow growth gets a part of the budget only.
     assert!(bursts[0] > 0 && (20..100).contains(&bursts[1]), "{bursts:?}");
 }
+
+#[test]
+fn censuses_are_paid_for_by_later_bursts_unless_the_leak_is_rare() {
+    let burst_starts = |census_seconds, is_rare| {
+        let (mut governor, mut now, mut starts) = (Governor::new(0.05), Now::default(), Vec::new());
+        let aim = Aim { bytes_a_second: 1e6, is_rare, rhythm: None };
+        governor.interrupt();
+        governor.book_census(census_seconds);
+        while now.seconds < 120.0 {
+            let (before, phase) = (governor.phase(), governor.advance(now, true, &aim));
+            starts.extend((before == Phase::Idle && phase == Phase::Burst).then_some(now.seconds));
+            now.spent += if phase == Phase::Idle { 0.0 } else { 0.008 };
+            (now.seconds, now.step, now.ticks) = (now.seconds + 0.01, now.step + 1, now.ticks + 1);
+        }
+        (starts, now.spent)
+    };
+    let ((free, free_cost), (indebted, cost)) = (burst_starts(0.0, false), burst_starts(5.0, false));
+    assert_eq!(free[..6], indebted[..6]);
+    assert!((free_cost - cost - 1.5).abs() < 0.1, "{free_cost} and {cost}");
+    assert_eq!(burst_starts(0.0, true), burst_starts(5.0, true));
+}

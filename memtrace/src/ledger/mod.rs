@@ -64,6 +64,7 @@ type Memos = FxHashMap<u64, Memo>;
 
 pub struct Round {
     pub moment: Moment,
+    pub took: Duration,
     pub readings: Vec<Reading>,
     pub limit: Option<Limit>,
 }
@@ -89,9 +90,9 @@ impl Surveyor {
         std::thread::spawn(move || {
             let mut memos = Memos::default();
             for number in 0u64.. {
-                let began = Instant::now();
-                let _ = sender.send(survey(&ours, start, &mut memos));
-                let pause = pace.pause(number, start.elapsed(), began.elapsed());
+                let round = survey(&ours, start, &mut memos);
+                let pause = pace.pause(number, start.elapsed(), round.took);
+                let _ = sender.send(round);
                 if stop.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
                     let _ = sender.send(survey(&ours, start, &mut Memos::default()));
                     break;
@@ -124,13 +125,16 @@ impl Surveyor {
 }
 
 fn survey(shared: &Shared, start: Instant, memos: &mut Memos) -> Round {
+    let began = Instant::now();
     let subjects = shared.subjects.lock().map(|subjects| subjects.clone()).unwrap_or_default();
     let moment = Moment { step: shared.step.load(Ordering::Relaxed), seconds: start.elapsed().as_secs_f64() };
     let limit = subjects.first().and_then(|subject| limit::read(subject.pid));
     memos.retain(|program, _| subjects.iter().any(|subject| subject.program == *program));
-    let readings =
-        subjects.into_iter().filter_map(|subject| read(memos.entry(subject.program).or_default(), subject));
-    Round { moment, limit, readings: readings.collect() }
+    let readings = subjects
+        .into_iter()
+        .filter_map(|subject| read(memos.entry(subject.program).or_default(), subject))
+        .collect();
+    Round { moment, took: began.elapsed(), limit, readings }
 }
 
 fn read(memo: &mut Memo, subject: Subject) -> Option<Reading> {
