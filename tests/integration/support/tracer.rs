@@ -1,4 +1,5 @@
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use serde_json::Value;
@@ -29,6 +30,14 @@ impl Tracer {
         if !flags.contains(&"--overhead") {
             command.args(["--overhead", "full"]);
         }
+        // Under nohup, memtrace would inherit and honour an ignored hang-up.
+        // SAFETY: `signal` is async-signal-safe.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGHUP, libc::SIG_DFL);
+                Ok(())
+            })
+        };
         command.arg("--json").arg(folder.path().join("json")).stderr(Stdio::piped());
         let mut child =
             command.stdout(std::fs::File::create(folder.path().join("text")).unwrap()).spawn().unwrap();
