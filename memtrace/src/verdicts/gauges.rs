@@ -109,11 +109,8 @@ impl<'a> Gauges<'a> {
         (rate > 0.0 && !growth::ends_level(self.over(&curve), rate)).then_some(Rise { curve, growth, rate })
     }
 
-    /// By how much its end lies above all of the earlier half, unless it has levelled off.
     pub fn late_gain_of_bins(&self, bins: &[Bin]) -> f64 {
-        let curve = self.sum_of_bins(bins);
-        let whole = self.over(&curve);
-        if shapes::plateau(whole).is_some() { 0.0 } else { shapes::late_gain(whole) }
+        ongoing_gain(self.over(&self.sum_of_bins(bins)))
     }
 
     /// Where it was reached, and its height.
@@ -277,7 +274,7 @@ impl<'a> Gauges<'a> {
     fn unproven(&self, judgements: &[Judgement]) -> Option<Judgement<'a>> {
         let curve = self.are_enough().then(|| self.sum(&[Gauge::Unreclaimable]))?;
         let (whole, middle) = (self.over(&curve), curve.len() / 2);
-        let amount = if shapes::plateau(whole).is_some() { 0.0 } else { shapes::late_gain(whole) };
+        let amount = ongoing_gain(whole);
         // One jump is something that was set up late.
         let largest_jump = curve[middle..].windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max);
         let growing = judgements.iter().filter(|it| it.is_growing() || it.needs_action());
@@ -296,6 +293,11 @@ impl<'a> Gauges<'a> {
             ..Judgement::new(Outcome::Undecided, memory_of(row), Basis::Ledger)
         })
     }
+}
+
+/// By how much its end lies above all of the earlier half, unless it has levelled off.
+fn ongoing_gain(curve: Stretch) -> f64 {
+    if shapes::plateau(curve).is_some() { 0.0 } else { shapes::late_gain(curve) }
 }
 
 pub fn as_shares(gains: Vec<(usize, f64)>) -> Vec<(usize, f64)> {

@@ -50,8 +50,7 @@ impl Growth {
             marks @ [first, .., last] => {
                 let gain = curve.y[*last] - curve.y[*first];
                 // Among many rises, one that outweighs the rest is something that was set up once.
-                let largest =
-                    marks.windows(2).map(|pair| curve.y[pair[1]] - curve.y[pair[0]]).fold(0.0, f64::max);
+                let largest = rises_between(curve, marks).fold(0.0, f64::max);
                 let one_off =
                     if marks.len() > FEWEST_RISES + 1 && largest > gain / 2.0 { largest } else { 0.0 };
                 (gain - one_off) / (curve.x(*last) - curve.x(*first))
@@ -110,7 +109,7 @@ fn staircase(curve: Stretch, alpha: f64) -> Option<Growth> {
 
 fn rising_troughs(curve: Stretch, alpha: f64) -> Option<Growth> {
     let troughs: Vec<usize> = teeth(curve).into_iter().map(|tooth| tooth.trough).collect();
-    let rises: Vec<f64> = troughs.windows(2).map(|pair| curve.y[pair[1]] - curve.y[pair[0]]).collect();
+    let rises: Vec<f64> = rises_between(curve, &troughs).collect();
     let p_value = p_mean_is_positive(&rises, FLOOR_INFLATION, smallest_move(curve) / 2.0);
     let is_lossy = curve.points.iter().any(|point| point.lost_events);
     if is_lossy || p_value >= alpha || troughs.len() <= FEWEST_RISES || !goes_on(curve, &troughs, 1.5) {
@@ -134,7 +133,7 @@ fn judge_marks(curve: Stretch, marks: Vec<usize>, alpha: f64) -> Option<Growth> 
     }
     let gaps: Vec<f64> = marks.windows(2).map(|pair| curve.x(pair[1]) - curve.x(pair[0])).collect();
     // A vector that doubles rises ever more rarely, but by ever more.
-    let rises = marks.windows(2).map(|pair| curve.y[pair[1]] - curve.y[pair[0]]);
+    let rises = rises_between(curve, &marks);
     let gaps_by_rise: Vec<f64> = gaps.iter().zip(rises).map(|(gap, rise)| gap / rise).collect();
     let resolution = gaps.len() as f64 / (marks[gaps.len()] - marks[0]) as f64;
     let [by_time, by_size] = [&gaps, &gaps_by_rise].map(|gaps| p_evenly_spaced(gaps, resolution));
@@ -154,8 +153,12 @@ fn judge_marks(curve: Stretch, marks: Vec<usize>, alpha: f64) -> Option<Growth> 
     (p_value < alpha && holds).then_some(Growth { start, marks, test: Test::Staircase, p_value })
 }
 
+fn rises_between(curve: Stretch, marks: &[usize]) -> impl Iterator<Item = f64> {
+    marks.windows(2).map(move |pair| curve.y[pair[1]] - curve.y[pair[0]])
+}
+
 fn usual_rise(curve: Stretch, marks: &[usize]) -> f64 {
-    median(marks.windows(2).map(|pair| curve.y[pair[1]] - curve.y[pair[0]]).collect())
+    median(rises_between(curve, marks).collect())
 }
 
 fn without_creep(curve: Stretch, marks: &[usize]) -> Vec<usize> {
