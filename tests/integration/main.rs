@@ -5,6 +5,7 @@ mod support;
 
 mod bursts;
 mod clocks;
+mod cuda_calls;
 mod errors;
 mod exact;
 mod frameworks;
@@ -13,4 +14,5 @@ mod ledger;
 mod lifecycle;
 mod python;
 mod safety;
+mod tensors;
 mod verdicts;

@@ -5,7 +5,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::exact::trace_cuda_calls;
 use crate::support::*;
 
 #[test]
@@ -53,16 +52,15 @@ fn a_job_under_a_strict_seccomp_filter_survives() {
 #[test]
 fn return_addresses_are_left_alone_beside_a_double_of_go_and_on_request() {
     needs_tracing!();
-    let [cuda, go] =
-        ["cudart_double.c", "go_double.c"].map(|name| Program::build(&[name], &["-shared", "-fPIC"]));
-    let [cuda, go] = [&cuda, &go].map(|library| library.path.to_str().unwrap());
+    let (doubles, go) = (Doubles::build(), Program::build(&["go_double.c"], &["-shared", "-fPIC"]));
+    let (cuda, go) = (&*doubles.runtime, go.path.to_str().unwrap());
     let are_safe = Outcome::of(memtrace().arg("doctor")).stdout.contains("return probes are safe");
     for (libraries, flags, expected) in [
         (&[cuda][..], &[][..], if are_safe { "return address replaced" } else { "return address intact" }),
         (&[go, cuda], &[], "return address intact"),
         (&[cuda], &["--no-return-probes"], "return address intact"),
     ] {
-        let (outcome, said) = trace_cuda_calls(libraries, flags);
+        let (outcome, said) = trace_cuda_malloc(libraries, flags);
         assert_eq!(said, [expected]);
         assert_eq!(outcome.outstanding("site_kept", "gpu"), (10, 10_000));
     }

@@ -17,15 +17,14 @@ int main(int argc, char **argv)
     for (int index = 1; index < argc; index++)
         CHECK(library = dlopen(argv[index], RTLD_NOW));
     cuda_malloc = dlsym(library, "cudaMalloc"), cuda_free = dlsym(library, "cudaFree");
-    int *refuse_frees = dlsym(library, "refuse_frees");
+    int *forced_status = dlsym(library, "forced_status");
     void **last_return_address = dlsym(library, "last_return_address");
-    printf("%p\n", cuda_malloc);
     say_and_wait("loaded");
     for (int round = 0; round < 10; round++)
         site_freed(), site_kept(), site_refused();
-    if (refuse_frees) {
+    if (forced_status) {
         Dl_info found;
-        *refuse_frees = 1;
+        *forced_status = 1;
         CHECK(cuda_free(block) != 0);
         puts(dladdr(*last_return_address, &found) ? "return address intact" : "return address replaced");
     }

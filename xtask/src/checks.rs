@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::guest::{self, Guest};
-use crate::{ebpf, python, python_layouts, tools};
+use crate::{cuda, ebpf, python, python_layouts, tools};
 
 const SYSTEM_PROGRAMS: [(&str, &str); 9] = [
     ("/usr/lib/x86_64-linux-gnu/libjemalloc_pic.a", "libjemalloc-dev"),
@@ -47,7 +47,7 @@ fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
     let with_frameworks = std::thread::spawn(|| {
         let shell = Shell::new()?;
         shell.change_dir(tools::project());
-        python::environment(&shell, "tests/requirements/ml.txt")
+        anyhow::Ok([python::environment(&shell, "tests/requirements/ml.txt")?, cuda::libraries(&shell)?])
     });
     cmd!(shell, "cargo build --release --locked").run()?;
     cmd!(shell, "cargo test {BUILD_TESTS...} --no-run").run()?;
@@ -57,7 +57,8 @@ fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
             .push((format!("PYTHON_{}", version.replace('.', "_")), python::interpreter(shell, version)?));
     }
     programs.push(("PYTHON_CONDA".to_owned(), python::conda_interpreter(shell, "3.10")?));
-    programs.push(("PYTHON_ML".to_owned(), with_frameworks.join().ok().context("the download panicked")??));
+    let downloads = with_frameworks.join().ok().context("the download panicked")??;
+    programs.extend(["PYTHON_ML", "CUDA"].map(str::to_owned).into_iter().zip(downloads));
     Ok(programs.into_iter().map(|(name, path)| (format!("MEMTRACE_TEST_{name}"), path)).collect())
 }
 

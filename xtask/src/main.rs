@@ -2,6 +2,7 @@
 
 mod bench;
 mod checks;
+mod cuda;
 mod demo;
 mod ebpf;
 mod guest;

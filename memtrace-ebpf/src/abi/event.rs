@@ -35,6 +35,12 @@ pub mod kind {
     pub const CODE_MAPPED: u16 = 13;
     /// [`Call`](super::Call), whose row is a [`fault`](super::fault); the native stack.
     pub const FAULT: u16 = 14;
+    /// [`CudaCall`](super::CudaCall); the native stack, if it has allocated or found no memory.
+    pub const CUDA_CALL: u16 = 15;
+    /// [`Header`](super::Header): a CUDA call that may give up addresses has begun.
+    pub const CUDA_FREE_BEGINS: u16 = 16;
+    /// [`CacheReport`](super::CacheReport); the native stack, unless it is of a release.
+    pub const CACHE_REPORT: u16 = 17;
 }
 
 /// The rows of a `FAULT` event, as in [`Faults`](crate::settings::Faults).
@@ -81,6 +87,33 @@ pub struct Call {
     pub size: u64,
     /// The hash of the Python frames, or zero if there are none.
     pub python: u64,
+}
+
+/// The driver's and the runtime's status for want of memory.
+pub const CUDA_OUT_OF_MEMORY: u64 = 2;
+
+/// A CUDA call that has returned. The probe table says what its words mean.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct CudaCall {
+    /// Its address is what the call has stored at its out pointer, and its size the status.
+    pub call: Call,
+    pub arguments: [u64; 5],
+    /// The first words of a structure that was passed on the stack.
+    pub stacked: [u64; 3],
+    /// The first words at the recipe's `count` argument.
+    pub described: [u64; 2],
+}
+
+/// A word from PyTorch's cache on one of its CUDA devices.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct CacheReport {
+    /// Its size is negative for a release. A refusal has no address.
+    pub call: Call,
+    pub allocated: u64,
+    pub reserved: u64,
+    pub device: u64,
 }
 
 #[repr(C)]

@@ -39,6 +39,12 @@ pub mod flag {
     pub const MAY_THROW: u16 = 1 << 10;
     /// The kernel single-steps the probed instruction.
     pub const IS_STEPPED: u16 = 1 << 11;
+    /// It counts only in the GPU's bursts, and is charged to them.
+    pub const IN_GPU_BURSTS: u16 = 1 << 12;
+    /// PyTorch's cache calls it to report. It needs no exit probe.
+    pub const IS_CACHE_HOOK: u16 = 1 << 13;
+    /// It takes a structure on the stack.
+    pub const HAS_STACKED: u16 = 1 << 14;
 }
 
 pub const LARGEST_POOLED: u64 = 512;
@@ -52,6 +58,7 @@ pub struct Recipe {
     pub flags: u16,
     /// Positions of the arguments, from 0.
     pub size: u8,
+    /// In the GPU's layer, a pointer to more that the size depends on.
     pub count: u8,
     /// The block that the call frees or resizes.
     pub old_block: u8,

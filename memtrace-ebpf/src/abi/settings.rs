@@ -44,6 +44,8 @@ pub struct Sampling {
     /// Nonzero while even the stacks of mappings and page faults cost too much.
     pub is_muted: u32,
     pub sizes: size_class::Set,
+    /// The number of the GPU's burst, from 1, or zero between two.
+    pub gpu_burst: u64,
 }
 
 pub const MOST_STRETCHES: usize = 8;
@@ -92,11 +94,13 @@ pub struct PythonWalk {
 pub mod counter {
     /// Events that did not fit in the ring, or whose thread did not fit in the thread table.
     pub const LOST_EVENTS: u32 = 0;
+    pub const SELF_TEST_HITS: u32 = 1;
     /// Nanoseconds spent on identifying stacks, scaled up from a sample.
-    pub const STACK_NANOSECONDS: u32 = 1;
-    pub const SELF_TEST_HITS: u32 = 2;
+    pub const STACK_NANOSECONDS: u32 = 2;
     /// Hits of probes on emulated instructions, and of return probes.
     pub const TRAPS: u32 = 3;
     pub const STEPPED_TRAPS: u32 = 4;
-    pub const COUNT: u32 = 5;
+    /// The last three stand again this much further on, for the probes of the GPU's bursts.
+    pub const OF_GPU_BURSTS: u32 = 3;
+    pub const COUNT: u32 = 8;
 }

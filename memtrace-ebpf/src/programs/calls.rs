@@ -1,49 +1,20 @@
-//! The probes on functions. The same few programs serve every row of the probe table.
+//! The probes on the host's allocators and on step markers. The same few programs serve all their rows.
 
 use core::ffi::c_void;
 
-use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::pt_regs;
-use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_get_func_ip};
+use aya_ebpf::helpers::generated::bpf_get_func_ip;
 use aya_ebpf::macros::{uprobe, uretprobe};
 use aya_ebpf::programs::{ProbeContext, RetProbeContext};
 use memtrace_ebpf::event::{Call, Caller, Release, kind};
-use memtrace_ebpf::recipe::{LARGEST_POOLED, NO_ARGUMENT, Recipe, flag, layer};
+use memtrace_ebpf::recipe::{LARGEST_POOLED, Recipe, flag, layer};
 use memtrace_ebpf::settings::{Sampling, counter};
 use memtrace_ebpf::{PAGE, size_class};
 
+use crate::hit::{Exit, Hit};
 use crate::thread::{self, Ids, Pending, Thread};
 use crate::{read, ring};
 
-/// A probe's view of the interrupted function.
-struct Hit {
-    registers: &'static pt_regs,
-    recipe: Recipe,
-    /// Copied out, because the verifier allows only constant offsets into the registers.
-    arguments: [u64; 4],
-    result: u64,
-}
-
 impl Hit {
-    #[inline(always)]
-    fn new(context: &impl EbpfContext) -> Self {
-        // SAFETY: a uprobe's context is the registers.
-        let registers = unsafe { &*context.as_ptr().cast::<pt_regs>() };
-        // SAFETY: the helper takes the program's context.
-        let recipe = bytemuck::cast(unsafe { bpf_get_attach_cookie(context.as_ptr()) });
-        Self {
-            registers,
-            recipe,
-            arguments: [registers.rdi, registers.rsi, registers.rdx, registers.rcx],
-            result: registers.rax,
-        }
-    }
-
-    #[inline(always)]
-    fn argument(&self, position: u8, absent: u64) -> u64 {
-        if position == NO_ARGUMENT { absent } else { self.arguments[usize::from(position) % 4] }
-    }
-
     #[inline(always)]
     fn size(&self) -> u64 {
         let (size, count) = (self.argument(self.recipe.size, 0), self.argument(self.recipe.count, 1));
@@ -55,31 +26,6 @@ impl Hit {
         } else {
             size.wrapping_mul(count)
         }
-    }
-
-    #[inline(always)]
-    fn caller_after_return(&self) -> Caller {
-        Caller { ip: self.registers.rip, sp: self.registers.rsp, bp: self.registers.rbp }
-    }
-
-    /// Where the return address is, at an entry or a `ret`.
-    #[inline(always)]
-    fn return_slot(&self) -> u64 {
-        self.registers.rsp.wrapping_add(if self.recipe.has(flag::AFTER_PUSH) { 8 } else { 0 })
-    }
-
-    #[inline(always)]
-    fn caller_before_return(&self) -> Caller {
-        let slot = self.return_slot();
-        Caller { ip: read::user_word(slot), sp: slot.wrapping_add(8), bp: self.registers.rbp }
-    }
-
-    #[inline(always)]
-    fn count_trap(&self) {
-        ring::count(
-            if self.recipe.has(flag::IS_STEPPED) { counter::STEPPED_TRAPS } else { counter::TRAPS },
-            1,
-        );
     }
 
     #[inline(always)]
@@ -96,8 +42,7 @@ fn is_wanted(sampling: &Sampling, recipe: Recipe, size: u64) -> bool {
     match recipe.layer {
         _ if sampling.is_selective == 0 => true,
         layer::HEAP => sampling.sizes.contains(read::opaque(size_class::of_request(size) as u64) as usize),
-        layer::PYTHON => sampling.wants_objects != 0,
-        _ => true,
+        _ => sampling.wants_objects != 0,
     }
 }
 
@@ -120,12 +65,6 @@ pub fn call_session(context: *mut c_void) -> u32 {
     ring::count(counter::TRAPS, 1);
     end_call(&hit, &hit.caller_after_return());
     0
-}
-
-#[derive(PartialEq, Eq)]
-enum Exit {
-    Needed,
-    NotNeeded,
 }
 
 #[inline(always)]
@@ -151,11 +90,7 @@ fn enter(hit: &Hit, may_skip_exit: bool) -> Exit {
         (kind::STEP, 0, thread::now())
     } else {
         let pending = &thread.pending[usize::from(hit.recipe.layer) % layer::COUNT];
-        let slot = hit.return_slot();
-        // An allocator calls or jumps to another. Any other pending call is one whose exit was missed.
-        if (slot < pending.slot || (slot == pending.slot && hit.registers.rip != pending.entry))
-            && pending.is_running()
-        {
+        if pending.encloses(hit) {
             return Exit::NotNeeded;
         }
         let mut forecast = 0;
@@ -233,8 +168,7 @@ fn end_call(hit: &Hit, caller: &Caller) {
     if pending.slot != caller.sp.wrapping_sub(8) {
         return;
     }
-    pending.slot = 0;
-    pending.return_address = 0;
+    pending.clear();
     let Pending { size, old_block, out_pointer, forecast, recipe, .. } = *pending;
     let result = if hit.recipe.has(flag::BEFORE_MEMSET) { hit.arguments[0] } else { hit.result };
     if forecast != 0 {

@@ -7,7 +7,9 @@
 mod global;
 
 mod calls;
+mod cuda;
 mod faults;
+mod hit;
 mod lifecycle;
 mod native_stack;
 mod output;

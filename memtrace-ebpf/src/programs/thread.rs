@@ -6,10 +6,11 @@ use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_ktime_get_ns};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use bytemuck::Zeroable;
-use memtrace_ebpf::event::{Call, Caller, Header};
+use memtrace_ebpf::event::{Call, Caller, CudaCall, Header};
 use memtrace_ebpf::recipe::{Recipe, flag, layer};
 use memtrace_ebpf::settings::{Kernel, Process, counter};
 
+use crate::hit::Hit;
 use crate::thread_cache::ThreadCache;
 use crate::{native_stack, python_stack, read, ring};
 
@@ -65,6 +66,9 @@ pub struct Thread {
     stacks_taken: u64,
     /// The burst in which its pending calls began.
     burst: u64,
+    gpu_burst: u64,
+    /// The pending call of the GPU's layer. It is too large for the programs' stack.
+    pub cuda: CudaCall,
 }
 
 /// A process and thread id, as user space numbers them.
@@ -102,6 +106,18 @@ impl Pending {
     #[inline(always)]
     pub fn is_running(&self) -> bool {
         !self.recipe.has(flag::MAY_THROW) || read::user_word(self.slot) == self.return_address
+    }
+
+    /// An allocator calls or jumps to another. Any other pending call is one whose exit was missed.
+    #[inline(always)]
+    pub fn encloses(&self, entry: &Hit) -> bool {
+        let slot = entry.return_slot();
+        (slot < self.slot || (slot == self.slot && entry.registers.rip != self.entry)) && self.is_running()
+    }
+
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        (self.slot, self.return_address) = (0, 0);
     }
 }
 
@@ -159,9 +175,14 @@ impl Thread {
         let thread = Self::current()?;
         if core::mem::replace(&mut thread.burst, process.sampling.burst) != thread.burst {
             for layer in [layer::HEAP, layer::PYTHON] {
-                let pending = &mut thread.pending[layer as usize];
-                (pending.slot, pending.return_address) = (0, 0);
+                thread.pending[layer as usize].clear();
             }
+        }
+        let gpu = &mut thread.pending[layer::GPU as usize];
+        if core::mem::replace(&mut thread.gpu_burst, process.sampling.gpu_burst) != thread.gpu_burst
+            && gpu.recipe.has(flag::IN_GPU_BURSTS)
+        {
+            gpu.clear();
         }
         Some(thread)
     }
@@ -214,13 +235,18 @@ impl Thread {
     /// Sends `call` with the thread's native and Python stacks.
     #[inline(always)]
     pub fn send_with_stacks(&mut self, process: &Process, mut call: Call, caller: &Caller) {
+        self.add_stacks(process, &mut call, caller, counter::STACK_NANOSECONDS);
+        ring::send(call);
+    }
+
+    #[inline(always)]
+    pub fn add_stacks(&mut self, process: &Process, call: &mut Call, caller: &Caller, timer: u32) {
         self.stacks_taken = self.stacks_taken.wrapping_add(1);
         let start = if self.stacks_taken.is_multiple_of(TIMING_SAMPLE) { now() } else { 0 };
         call.header.detail = native_stack::identify_native_stack(&call.header, process, self, caller);
         call.python = python_stack::identify_python_stack(&call.header, process, self.control_block());
         if start != 0 {
-            ring::count(counter::STACK_NANOSECONDS, now().wrapping_sub(start).wrapping_mul(TIMING_SAMPLE));
+            ring::count(timer, now().wrapping_sub(start).wrapping_mul(TIMING_SAMPLE));
         }
-        ring::send(call);
     }
 }

@@ -1,17 +1,20 @@
 //! The live blocks of each process, and how much of them each stack holds.
 
+mod gpu;
 mod ranges;
 mod survivors;
 mod tracks;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+pub use self::gpu::{BurstEnd, Freed, GpuBlocks};
 use self::ranges::Ranges;
 pub use self::survivors::Survivors;
 pub use self::tracks::{Owner, TrackId, Tracks};
-use crate::series::{Bin, Level, MemoryKind, Sample, Series};
+use crate::series::{Bin, Level, MemoryKind, Sample, Series, Sort};
 
 #[derive(Clone, Copy, Debug)]
 struct Block {
@@ -33,24 +36,24 @@ enum Unsettled {
     Range(ranges::Cut, u32),
 }
 
-/// The blocks of one process that were allocated since the attach and are not yet freed.
+/// The host's blocks of one process that were allocated since the attach and are not yet freed.
 #[derive(Default)]
 pub struct Blocks {
     heap: FxHashMap<u64, Block>,
     python: FxHashMap<u64, Block>,
-    gpu: FxHashMap<u64, Block>,
     mapped: Ranges,
+    /// What counts as pinned memory for as long as it is registered with CUDA, by the registered address.
+    lent: BTreeMap<u64, Block>,
     /// By thread.
     unsettled: FxHashMap<u32, Vec<Unsettled>>,
     /// What page faults have counted. Only the end of the process takes it back.
     faulted: FxHashMap<TrackId, Level>,
-    old_frees: FxHashMap<Bin, (Level, Series)>,
+    old_frees: FxHashMap<Sort, (Level, Series)>,
 }
 
 impl Blocks {
     fn table(&mut self, memory: MemoryKind) -> &mut FxHashMap<u64, Block> {
         match memory {
-            MemoryKind::Gpu => &mut self.gpu,
             MemoryKind::Python => &mut self.python,
             _ => &mut self.heap,
         }
@@ -80,7 +83,8 @@ impl Blocks {
             Some(block) => tracks.remove(block),
             // `realloc` may call `free` on the block that it has already given up.
             None if self.is_unsettled(address) => {}
-            None => self.count_old_free(memory, chunk_bytes),
+            None if self.lent.remove(&address).is_some() => {}
+            None => self.count_old_chunk(memory, chunk_bytes),
         }
     }
 
@@ -91,16 +95,40 @@ impl Blocks {
             .any(|it| matches!(it, Unsettled::Block { address, .. } if *address == wanted))
     }
 
-    fn count_old_free(&mut self, memory: MemoryKind, chunk_bytes: u32) {
+    fn count_old_chunk(&mut self, memory: MemoryKind, chunk_bytes: u32) {
         if memory == MemoryKind::Heap {
-            let class = if chunk_bytes == 0 { Bin::FOREIGN } else { Bin::of_chunk(chunk_bytes.into()) };
-            let (total, _) = self.old_frees.entry(class).or_default();
-            *total = *total + Level::block(chunk_bytes.max(1).into());
+            let bin = if chunk_bytes == 0 { Bin::FOREIGN } else { Bin::of_chunk(chunk_bytes.into()) };
+            self.count_old_free(Sort { memory, pool: None, bin }, chunk_bytes.into());
+        }
+    }
+
+    pub fn count_old_free(&mut self, sort: Sort, bytes: u64) {
+        let (total, _) = self.old_frees.entry(sort).or_default();
+        *total = *total + Level::block(bytes.max(1));
+    }
+
+    /// Stops counting the heap block at the start of `range`, or the part of a mapping within it.
+    pub fn lend(&mut self, tracks: &mut Tracks, range: Range<u64>) {
+        let bytes = range.end - range.start;
+        let block = match self.heap.get(&range.start).copied() {
+            Some(block) if block.bytes > bytes.saturating_mul(2) => None,
+            Some(block) => self.heap.remove(&range.start).inspect(|_| tracks.remove(block)),
+            None => self.mapped.cut(&range).commit(tracks).map(|track| Block { bytes, track, born: 0 }),
+        };
+        self.lent.extend(block.map(|block| (range.start, block)));
+    }
+
+    pub fn take_back(&mut self, tracks: &mut Tracks, address: u64) {
+        let Some(Block { bytes, track, .. }) = self.lent.remove(&address) else { return };
+        match tracks.owner(track) {
+            Owner { row: Owner::NO_ROW, .. } => self.map(tracks, address..address + bytes, track),
+            owner => self.allocate(tracks, owner.memory, address, bytes, track),
         }
     }
 
     pub fn begin_free(&mut self, thread: u32, memory: MemoryKind, address: u64, chunk_bytes: u32) {
         let block = self.table(memory).remove(&address);
+        self.lent.remove(&address);
         self.unsettled.entry(thread).or_default().push(Unsettled::Block {
             memory,
             address,
@@ -124,6 +152,7 @@ impl Blocks {
     pub fn begin_unmap(&mut self, thread: u32, range: Range<u64>, may_be_block: bool) {
         let chunk_bytes =
             if may_be_block { (range.end - range.start).min(u32::MAX.into()) as u32 } else { 0 };
+        self.lent.extract_if(range.clone(), |_, _| true).for_each(drop);
         let cut = self.mapped.cut(&range);
         self.unsettled.entry(thread).or_default().push(Unsettled::Range(cut, chunk_bytes));
     }
@@ -142,12 +171,12 @@ impl Blocks {
                     tracks.remove(other);
                 }
             }
-            (Unsettled::Block { memory, chunk_bytes, .. }, true) => self.count_old_free(memory, chunk_bytes),
+            (Unsettled::Block { memory, chunk_bytes, .. }, true) => self.count_old_chunk(memory, chunk_bytes),
             (Unsettled::Block { .. }, false) => {}
             (Unsettled::Range(cut, chunk_bytes), true) => {
                 let track = cut.commit(tracks);
                 if track.is_none() && chunk_bytes > 0 {
-                    self.count_old_free(MemoryKind::Heap, chunk_bytes);
+                    self.count_old_chunk(MemoryKind::Heap, chunk_bytes);
                 }
                 return track;
             }
@@ -171,13 +200,13 @@ impl Blocks {
         }
     }
 
-    pub fn old_frees(&self) -> Vec<(Bin, Series)> {
-        self.old_frees.iter().map(|(class, (_, series))| (*class, series.clone())).collect()
+    pub fn old_frees(&self) -> Vec<(Sort, Series)> {
+        self.old_frees.iter().map(|(sort, (_, series))| (*sort, series.clone())).collect()
     }
 
     /// Counts the size and age of every live block, as if it were freed now.
     pub fn count_live(&self, tracks: &mut Tracks) {
-        [&self.heap, &self.python, &self.gpu]
+        [&self.heap, &self.python]
             .into_iter()
             .flat_map(FxHashMap::values)
             .chain(self.mapped.blocks())
@@ -188,6 +217,7 @@ impl Blocks {
     pub fn leave_to_bursts(&mut self, tracks: &mut Tracks) {
         let tables = [&mut self.heap, &mut self.python].map(std::mem::take);
         tables.iter().flat_map(FxHashMap::values).for_each(|block| tracks.count(block));
+        self.lent.retain(|_, block| !tracks.owner(block.track).needs_every_call());
         let is_followed = |it: &Unsettled| {
             !matches!(it, Unsettled::Block { memory: MemoryKind::Heap | MemoryKind::Python, .. })
         };
@@ -206,8 +236,9 @@ impl Blocks {
         while let Some(thread) = self.unsettled.keys().next().copied() {
             self.settle(tracks, thread, true);
         }
-        let tables = [&mut self.heap, &mut self.python, &mut self.gpu].map(std::mem::take);
+        let tables = [&mut self.heap, &mut self.python].map(std::mem::take);
         tables.into_iter().flat_map(FxHashMap::into_values).for_each(|block| tracks.remove(block));
+        self.lent.clear();
         self.faulted.drain().for_each(|(track, level)| tracks.subtract(track, level));
         self.mapped.cut(&(0..u64::MAX)).commit(tracks);
     }
@@ -221,11 +252,12 @@ mod tests {
     use crate::series::Basis;
     use crate::stacks::store::StackId;
 
-    fn track(tracks: &mut Tracks, memory: MemoryKind, stack: u32) -> TrackId {
+    pub fn track(tracks: &mut Tracks, memory: MemoryKind, stack: u32) -> TrackId {
         tracks.find(Owner {
             process: 0,
             memory,
             basis: Basis::Blocks,
+            device: None,
             row: 0,
             native: StackId(stack),
             python: StackId::EMPTY,

@@ -92,6 +92,7 @@ impl Survivors {
             let weight = 1.0 / chance(bytes);
             let survivor = Survivor {
                 burst: burst.number,
+                address,
                 born,
                 died: None,
                 asked_bytes: bytes,
@@ -163,8 +164,15 @@ mod tests {
     fn a_flood_of_blocks_is_thinned_to_a_fair_sample() {
         let (memory, heap) = (Memory::open(std::process::id()).unwrap(), vec![u64::MAX; 200_000]);
         let (native, python) = (StackId::EMPTY, StackId::EMPTY);
-        let owner =
-            Owner { process: 0, memory: MemoryKind::Heap, basis: Basis::Survivors, row: 0, native, python };
+        let owner = Owner {
+            process: 0,
+            memory: MemoryKind::Heap,
+            basis: Basis::Survivors,
+            device: None,
+            row: 0,
+            native,
+            python,
+        };
         let mut survivors = Survivors::default();
         for number in 0..30 {
             for word in heap[1..].iter().step_by(10) {

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Block;
-use crate::series::{Basis, History, Level, MemoryKind, Sample};
+use crate::series::{Basis, Device, History, Level, MemoryKind, Sample};
 use crate::stacks::store::StackId;
 
 const LEAST_KEPT_BYTES: u64 = 32 << 10;
@@ -17,6 +17,7 @@ pub struct Owner {
     pub process: u32,
     pub memory: MemoryKind,
     pub basis: Basis,
+    pub device: Option<Device>,
     /// The function that was called, as a row of the probe table. Syscalls and faults have none.
     pub row: u16,
     pub native: StackId,
@@ -28,6 +29,7 @@ struct LiveTrack {
     outstanding: Level,
     resident: u64,
     has_changed: bool,
+    is_hidden: bool,
     /// Most stacks never hold a block when a sample is taken, and never get one.
     history: Option<Box<History>>,
 }
@@ -51,7 +53,7 @@ impl Owner {
 
     /// Whether its totals are right only while the allocators' probes stay on.
     pub fn needs_every_call(&self) -> bool {
-        self.row != Self::NO_ROW && self.basis == Basis::Blocks && self.memory != MemoryKind::Gpu
+        self.row != Self::NO_ROW && self.basis == Basis::Blocks && !self.memory.is_from_cuda()
     }
 }
 
@@ -59,7 +61,14 @@ impl Tracks {
     pub fn find(&mut self, owner: Owner) -> TrackId {
         *self.ids.entry(owner).or_insert_with(|| {
             let outstanding = Level::default();
-            let track = LiveTrack { owner, outstanding, resident: 0, has_changed: false, history: None };
+            let track = LiveTrack {
+                owner,
+                outstanding,
+                resident: 0,
+                has_changed: false,
+                is_hidden: false,
+                history: None,
+            };
             match self.vacant.pop() {
                 Some(id) => {
                     self.all[id.0 as usize] = track;
@@ -86,7 +95,15 @@ impl Tracks {
         self.all[id.0 as usize].owner
     }
 
-    #[cfg(test)]
+    /// Leaves a track out of every report, as when its blocks are only the room for others.
+    pub fn hide(&mut self, id: TrackId) {
+        self.all[id.0 as usize].is_hidden = true;
+    }
+
+    pub fn is_hidden(&self, id: TrackId) -> bool {
+        self.all[id.0 as usize].is_hidden
+    }
+
     pub fn outstanding(&self, id: TrackId) -> Level {
         self.all[id.0 as usize].outstanding
     }
@@ -149,14 +166,14 @@ impl Tracks {
     }
 
     pub fn total(&self) -> Level {
-        let blocks = self.all.iter().filter(|track| track.owner.row != Owner::NO_ROW);
+        let blocks = self.all.iter().filter(|track| track.owner.row != Owner::NO_ROW && !track.is_hidden);
         blocks.fold(Level::default(), |sum, track| sum + track.outstanding)
     }
 
     /// The tracks that hold blocks, or did so at some sample.
     pub fn into_histories(self) -> impl Iterator<Item = (Owner, Level, History)> {
-        let held =
-            self.all.into_iter().filter(|track| track.history.is_some() || track.outstanding.blocks > 0);
+        let shown = self.all.into_iter().filter(|track| !track.is_hidden);
+        let held = shown.filter(|track| track.history.is_some() || track.outstanding.blocks > 0);
         held.map(|track| (track.owner, track.outstanding, track.history.map(|it| *it).unwrap_or_default()))
     }
 }

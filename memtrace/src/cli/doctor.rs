@@ -4,10 +4,12 @@ use anyhow::Result;
 
 use super::{FAILED, output};
 use crate::engine::Catalogue;
+use crate::ledger::cards::Source;
+use crate::probes::cuda::Effect;
 use crate::probes::kernel::Kernel;
 use crate::probes::plan::PlannedFunction;
 use crate::probes::table::Role;
-use crate::report::units::inert;
+use crate::report::units::{binary_bytes, inert};
 use crate::series::MemoryKind;
 use crate::stacks::python::Unsupported;
 use crate::target::memory::Memory;
@@ -58,6 +60,7 @@ impl Checks {
             Grade::Ok,
             format!("memtrace {} on Linux {}", env!("CARGO_PKG_VERSION"), release.unwrap_or_default()),
         );
+        self.cards();
         let kernel = match Kernel::load(true) {
             Ok((kernel, _)) => kernel,
             Err(error) => return self.add(Grade::Failed, error.to_string()),
@@ -91,6 +94,22 @@ impl Checks {
         );
     }
 
+    fn cards(&mut self) {
+        let Some(source) = Source::open() else {
+            return match std::fs::exists("/dev/nvidiactl").unwrap_or(false) {
+                true => self.add(Grade::Limited, "neither NVML nor nvidia-smi answers, so GPUs get no forecast; install the driver's utilities"),
+                false => self.add(Grade::Ok, "no NVIDIA GPU"),
+            };
+        };
+        let by = if matches!(source, Source::Command) { "nvidia-smi" } else { "NVML" };
+        for card in source.read().into_iter().map(|reading| reading.card) {
+            self.add(
+                Grade::Ok,
+                format!("card {}: {} with {}, by {by}", card.index, card.name, binary_bytes(card.bytes)),
+            );
+        }
+    }
+
     fn process(&mut self, pid: Pid) -> Result<(), TargetError> {
         let target = Target::open(pid)?;
         let memory = Memory::open(pid).map_err(|error| TargetError::Unreadable(pid, error))?;
@@ -99,13 +118,14 @@ impl Checks {
         let mut catalogue = Catalogue::new(None);
         let mut modules = catalogue.binaries.modules_of(&target);
         modules.dedup_by_key(|module| module.id);
-        let (mut has_heap, mut clock) = (false, None);
+        let (mut has_heap, mut has_hook, mut clock) = (false, false, None);
         for module in &modules {
             let (entry, name) = (catalogue.entry(module), &module.binary.name);
             self.allocators(name, &entry.plan);
             for function in &entry.plan {
                 match function.row.role {
                     Role::Allocator(memory) => has_heap |= memory == MemoryKind::Heap,
+                    Role::Cuda(effect) => has_hook |= effect == Effect::ReportsTensor,
                     Role::StepMarker { clock: found, .. } => clock = clock.or(Some(found)),
                 }
             }
@@ -113,6 +133,13 @@ impl Checks {
                 self.add(Grade::Limited, format!("{name} holds Go code, so slower probes are used"));
             }
             self.python(&mut catalogue, module, &modules, &memory);
+        }
+        if modules.iter().any(|module| module.binary.name.starts_with("libc10_cuda")) {
+            self.either(
+                has_hook,
+                "tensors in PyTorch's GPU cache can be traced",
+                "this PyTorch has no hook that memtrace knows, so only its cache's segments are seen; use 1.13 or later",
+            );
         }
         if !has_heap {
             self.add(

@@ -17,6 +17,11 @@ impl StatusLine {
         Self { bar: ProgressBar::new_spinner().with_style(style), wanted_steps }
     }
 
+    /// Lets `write` have the terminal.
+    pub fn make_way(&self, write: impl FnOnce()) {
+        self.bar.suspend(write);
+    }
+
     pub fn show(&self, status: &Status) {
         let mut parts = vec![duration(status.seconds.floor().max(1.0))];
         parts.push(match (status.steps, self.wanted_steps) {

@@ -1,6 +1,7 @@
 //! `attach` and `run`. The engine has a thread of its own, so that a stalled terminal never holds it up.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::process::Child;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::arguments::{Overhead, WatchOptions};
 use super::output::{self, JsonOutput};
@@ -16,7 +17,7 @@ use super::status::StatusLine;
 use super::{LEAK_FOUND, launch, say};
 use crate::engine::{Engine, Settings, Status};
 use crate::probes::kernel::{self, Kernel};
-use crate::report::Report;
+use crate::report::{Report, text};
 use crate::target::{Pid, Target, TargetError};
 
 const STATUS_EVERY: Duration = Duration::from_millis(200);
@@ -44,17 +45,22 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
     let mut signals = Signals::new()?;
     let stop = Arc::new(AtomicBool::new(false));
     let (status_sender, mut statuses) = watch::channel(Status::default());
+    let (alarm_sender, mut alarms) = mpsc::unbounded_channel::<String>();
     // A command's own output shares the terminal, and the line would garble it.
     let status_line = matches!(job, Job::Running(_)).then(|| StatusLine::new(options.steps));
     let (engine_options, engine_stop) = (options.clone(), stop.clone());
     let mut engine = tokio::task::spawn_blocking(move || {
-        trace(job, &engine_options, launched, &engine_stop, &status_sender)
+        trace(job, &engine_options, launched, &engine_stop, &status_sender, &alarm_sender)
     });
     let mut has_begun = false;
     let (report, command) = loop {
         tokio::select! {
             outcome = &mut engine => break outcome.context("memtrace has a bug; please report the lines above")??,
             () = signals.next() => stop.store(true, Ordering::Relaxed),
+            Some(alarm) = alarms.recv() => {
+                let tell = || _ = std::io::stderr().write_all(alarm.as_bytes());
+                status_line.as_ref().map_or_else(tell, |line| line.make_way(tell));
+            }
             Ok(()) = statuses.changed() => {
                 if !std::mem::replace(&mut has_begun, true) {
                     say("watching; Ctrl-C ends the watch and prints the report");
@@ -84,6 +90,7 @@ fn trace(
     launched: Instant,
     stop: &AtomicBool,
     statuses: &watch::Sender<Status>,
+    alarms: &mpsc::UnboundedSender<String>,
 ) -> Result<(Report, Option<Child>)> {
     let settings = Settings {
         step_source: options.step_on.clone(),
@@ -113,12 +120,16 @@ fn trace(
     // Only now, so that a command keeps the limit that its user set.
     kernel::allow_many_descriptors();
     let mut next_status = Instant::now();
-    let observation = engine.watch(ring, targets, |status| {
+    let go_on = |status: &dyn Fn() -> Status| {
         if Instant::now() >= next_status {
             next_status = Instant::now() + STATUS_EVERY;
             statuses.send_replace(status());
         }
         !stop.load(Ordering::Relaxed)
+    };
+    let style = text::Options { all_frames: options.all_frames, colour: console::colors_enabled_stderr() };
+    let observation = engine.watch(ring, targets, go_on, |refusal, processes| {
+        let _ = alarms.send(text::render_refusals(&Report::of_refusal(&refusal, &processes), style));
     })?;
     Ok((Report::new(&observation, options.top.map(|top| top as usize)), child))
 }

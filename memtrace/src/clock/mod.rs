@@ -125,6 +125,11 @@ impl Clock {
         }
     }
 
+    /// Whether another tick is to be expected.
+    pub fn is_ticking(&self, seconds: f64) -> bool {
+        self.has_ticked && seconds - self.last_tick < TAKEOVER_SECONDS.max(3.0 * self.usual_step_seconds())
+    }
+
     pub fn last_tick(&self) -> f64 {
         self.last_tick
     }

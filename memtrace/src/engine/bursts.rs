@@ -58,7 +58,7 @@ impl Bursts {
         self.open.is_some() || is_aiming
     }
 
-    pub fn sampling_of(&self, pid: Pid) -> Sampling {
+    pub fn sampling_of(&self, pid: Pid, gpu_burst: u64) -> Sampling {
         let open = self.open.as_ref().filter(|open| self.phase() == Phase::Burst && open.pids.contains(&pid));
         Sampling {
             burst: self.switches,
@@ -66,6 +66,7 @@ impl Bursts {
             wants_objects: open.is_some_and(|open| open.record.has_objects).into(),
             is_muted: self.is_muted.into(),
             sizes: open.map(|open| open.record.sizes).unwrap_or_default(),
+            gpu_burst,
         }
     }
 }
@@ -102,8 +103,12 @@ impl Engine {
             _ => {}
         }
         if std::mem::replace(&mut self.bursts.is_muted, must_mute) != must_mute {
-            self.publish_to(self.running.keys().copied().collect());
+            self.publish_to_all();
         }
+    }
+
+    pub(super) fn publish_to_all(&mut self) {
+        self.publish_to(self.running.keys().copied().collect());
     }
 
     fn publish_to(&mut self, pids: Vec<Pid>) {

@@ -9,7 +9,7 @@ use crate::target::{Pid, Target};
 /// A fork inherits its parent's breakpoints, and pays for them unseen. The busiest jobs lose this share.
 const STRAY_SHARE: f64 = 0.85;
 /// Putting probes on and taking them off holds a process's mmap lock for about this long.
-const SWITCHING_SECONDS: f64 = 0.002;
+pub const SWITCHING_SECONDS: f64 = 0.002;
 
 pub struct Cost {
     pub meter: Meter,
@@ -21,6 +21,7 @@ pub struct Cost {
     strays: FxHashMap<Pid, (Target, f64)>,
     /// Of the processes that have ended.
     pub past_cpu_seconds: f64,
+    pub cores: usize,
 }
 
 impl Cost {
@@ -31,6 +32,7 @@ impl Cost {
             elders: Default::default(),
             strays: Default::default(),
             past_cpu_seconds: 0.0,
+            cores: std::thread::available_parallelism().map_or(1, usize::from),
         }
     }
 
@@ -77,7 +79,7 @@ impl Engine {
     pub(super) fn estimate_overhead(&self, now: f64) -> f64 {
         let running = self.running.values().map(|process| process.cpu_seconds - process.cpu_seconds_before);
         let seconds = (self.cost.past_cpu_seconds + running.sum::<f64>()).max(now).max(1e-3);
-        let share = (self.cost.spent() / seconds).min(0.9);
+        let share = (self.cost.spent() / seconds + self.gpu.bursts.cost / now.max(1e-3)).min(0.9);
         share / (1.0 - share)
     }
 }

@@ -28,9 +28,7 @@ impl Engine {
         let (blocks, image) = (&mut process.blocks, &mut process.image);
         match event {
             // A release that fails after all only costs the sample a block.
-            Event::Free(release) | Event::FreeBegins(release)
-                if self.bursts.since.is_some() && memory_of(header) != MemoryKind::Gpu =>
-            {
+            Event::Free(release) | Event::FreeBegins(release) if self.bursts.since.is_some() => {
                 self.bursts.survivors.free(
                     process.index() as u32,
                     release.address,
@@ -61,6 +59,9 @@ impl Engine {
             },
             Event::Fault(call) => self.fault(call),
             Event::Step(call) => self.mark_step(call),
+            Event::Cuda(call) => _ = self.cuda_call(call),
+            Event::CudaFreeBegins => self.begin_cuda_free(header),
+            Event::Cache(report) => _ = self.cache_report(report),
             Event::Output { nanoseconds, text } => {
                 let StepSource::Output(pattern) = &self.settings.step_source else { return };
                 let (ticker, seconds) = (process.ticker, self.steps.seconds_at(nanoseconds));
@@ -119,7 +120,15 @@ impl Engine {
             self.quality.incomplete_stacks += u64::from(self.is_cut.get(native.0 as usize) == Some(&true));
         }
         let python = process.image.python_stacks.get(&call.python).copied().unwrap_or_default();
-        Some(Owner { process: process.index() as u32, memory, basis: Basis::Blocks, row, native, python })
+        Some(Owner {
+            process: process.index() as u32,
+            memory,
+            basis: Basis::Blocks,
+            device: None,
+            row,
+            native,
+            python,
+        })
     }
 
     fn allocate(&mut self, call: &Call) {
@@ -127,7 +136,7 @@ impl Engine {
         let Some((owner, process)) = owner.zip(self.running.get_mut(&call.header.pid)) else { return };
         let bytes =
             if owner.memory == MemoryKind::Python { call.size.next_multiple_of(16) } else { call.size };
-        if self.bursts.since.is_none() || !owner.needs_every_call() {
+        if self.bursts.since.is_none() {
             let track = self.tracks.find(owner);
             return process.blocks.allocate(&mut self.tracks, owner.memory, call.address, bytes, track);
         }

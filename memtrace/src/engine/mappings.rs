@@ -60,7 +60,7 @@ impl Engine {
     }
 
     /// A stack's binaries and addresses, innermost first.
-    fn code(&self, stack: StackId) -> impl Iterator<Item = (BinaryId, u64)> {
+    pub(super) fn code(&self, stack: StackId) -> impl Iterator<Item = (BinaryId, u64)> {
         self.native_stacks.frames(stack).filter_map(|frame| match frame {
             NativeFrame::Code(binary, address) => Some((*binary, *address)),
             NativeFrame::Cut(_) => None,

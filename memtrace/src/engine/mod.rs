@@ -4,6 +4,7 @@ mod aim;
 mod bursts;
 mod catalogue;
 mod cost;
+mod gpu;
 mod handle;
 mod mappings;
 mod naming;
@@ -23,6 +24,7 @@ use rustc_hash::FxHashMap;
 use self::bursts::Bursts;
 pub use self::catalogue::Catalogue;
 use self::cost::Cost;
+use self::gpu::Gpu;
 use self::steps::Steps;
 use self::traced::Traced;
 use crate::blocks::Tracks;
@@ -33,10 +35,11 @@ use crate::ledger::{Pace, Surveyor};
 use crate::probes::events;
 use crate::probes::kernel::{Kernel, Ring};
 use crate::probes::switchboard::Switchboard;
-use crate::series::{Level, Observation, ObservedProcess, Quality, Timeline};
+use crate::series::{Level, Observation, ObservedProcess, Quality, Refusal, Timeline};
 use crate::stacks::known::KnownStacks;
 use crate::stacks::python::PythonFrame;
 use crate::stacks::store::Store;
+use crate::stacks::symbols::Names;
 use crate::stacks::unwind::{self, NativeFrame};
 use crate::target::source::FileView;
 use crate::target::{Pid, Target};
@@ -103,6 +106,8 @@ pub struct Engine {
     cost: Cost,
     bursts: Bursts,
     switchboard: Switchboard,
+    gpu: Gpu,
+    names: Names,
     notes: Vec<String>,
     last_upkeep: f64,
     last_measurement: f64,
@@ -119,6 +124,8 @@ impl Engine {
             cost: Cost::new(kernel.meter()),
             bursts: Bursts::new(settings.budget),
             switchboard: Switchboard::new(settings.budget.map(|_| kernel.meter())),
+            gpu: Gpu::new(settings.budget, kernel.meter()),
+            names: Names::default(),
             quality: Quality { budget: settings.budget, ..Quality::default() },
             settings,
             kernel,
@@ -145,16 +152,19 @@ impl Engine {
     }
 
     /// Watches until a limit is reached, every process has ended, or `go_on` says no.
+    /// `alarm` hears at once of a request for which CUDA had no memory.
     pub fn watch(
         mut self,
         mut ring: Ring,
         targets: Vec<Target>,
         mut go_on: impl FnMut(&dyn Fn() -> Status) -> bool,
+        mut alarm: impl FnMut(Refusal, Vec<ObservedProcess>),
     ) -> anyhow::Result<Observation> {
         // Libraries are read before the first probe is on, so that the ring does not fill meanwhile.
         targets.iter().for_each(|target| self.catalogue.prepare(target, self.settings.follow_children));
         self.steps.start();
         self.govern(false);
+        self.govern_gpu(false);
         let start = Instant::now();
         for target in targets {
             self.adopt(target, 0.0)?;
@@ -172,9 +182,13 @@ impl Engine {
                 break;
             }
             self.tick_by_time();
+            self.govern_gpu(is_empty);
             self.govern(is_empty);
             if is_due {
                 self.upkeep(is_empty);
+            }
+            while let Some(refusal) = self.next_alarm() {
+                alarm(refusal, self.observed_processes());
             }
             let is_time_up =
                 self.settings.duration.is_some_and(|most| self.steps.now() >= most.as_secs_f64());
@@ -183,8 +197,10 @@ impl Engine {
             }
             if is_empty {
                 let patience = match self.bursts.phase() {
+                    _ if self.gpu.bursts.is_urgent() => URGENT_POLL_MS,
                     Phase::Continuous => POLL_MS,
                     _ if self.bursts.is_urgent() => URGENT_POLL_MS,
+                    _ if self.gpu.is_in_use() && self.gpu.bursts.is_on() => POLL_MS,
                     _ => IDLE_POLL_MS,
                 };
                 let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], patience);

@@ -19,7 +19,7 @@ pub struct Steps {
 /// Whether a marker is the clock. The frameworks' markers are always on, since they show who trains.
 pub fn is_clock(row: &Row, source: &StepSource) -> bool {
     match (row.role, row.name) {
-        (Role::Allocator(_), _) => false,
+        (Role::Allocator(_) | Role::Cuda(_), _) => false,
         (_, Name::Chosen) => true,
         _ => matches!(source, StepSource::Auto),
     }
@@ -68,6 +68,7 @@ impl Engine {
             self.quality.first_step_after_seconds.get_or_insert_with(waited);
             self.tick_in_burst(moment.step, seconds);
             self.sample(moment);
+            self.end_gpu_step(moment, true);
         }
     }
 
@@ -84,6 +85,9 @@ impl Engine {
         numbers.into_iter().for_each(|number| self.tick(Ticker::ONLY, name, number, now));
         if let Some(moment) = self.steps.clock.idle(now) {
             self.sample(moment);
+            if !self.steps.clock.is_ticking(now) {
+                self.end_gpu_step(moment, false);
+            }
         }
     }
 

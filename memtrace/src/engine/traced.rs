@@ -13,6 +13,7 @@ use crate::clock::{Lines, Ticker};
 use crate::probes::links::{Attacher, Exits, Links};
 use crate::probes::plan::{Plan, PlannedFunction};
 use crate::probes::switchboard::{Group, Switchboard};
+use crate::probes::table::{Role, Schedule};
 use crate::series::MemoryKind;
 use crate::stacks::python::{Interpreter, Unsupported};
 use crate::stacks::store::StackId;
@@ -28,6 +29,7 @@ pub struct Traced {
     pub image: Image,
     /// Its stdout and stderr.
     pub output: [Lines; 2],
+    pub visible_gpus: Option<String>,
     pub may_have_new_children: bool,
     /// How many events the watch had handled when it was first seen to have ended.
     pub ended_at_event: Option<u64>,
@@ -61,6 +63,7 @@ pub struct Image {
     pub pool_probes: Option<(Module, Plan)>,
     pub resists_bursts: bool,
     probed: Vec<BinaryId>,
+    skips_cuda: bool,
 }
 
 impl Image {
@@ -83,6 +86,7 @@ impl Image {
             pool_probes: None,
             resists_bursts: false,
             probed: Vec::new(),
+            skips_cuda: false,
         })
     }
 
@@ -96,6 +100,27 @@ impl Image {
             sampling,
             python,
         }
+    }
+
+    fn attach(
+        &self,
+        (pid, module): (Pid, &Module),
+        schedule: Schedule,
+        catalogue: &Catalogue,
+        attacher: &mut Attacher,
+    ) -> io::Result<Links> {
+        let is_meant = |function: &&PlannedFunction| {
+            function.row.schedule() == schedule
+                && !(self.skips_cuda && matches!(function.row.role, Role::Cuda(_)))
+        };
+        let functions = catalogue.functions(module.id).iter().filter(is_meant);
+        attacher.attach_plan(functions, &module.binary.open_path(), pid, self.exits)
+    }
+
+    /// Each binary once.
+    fn distinct_modules(&self) -> impl Iterator<Item = &Module> {
+        let mut seen = FxHashSet::default();
+        self.unwinder.modules().iter().filter(move |module| seen.insert(module.id))
     }
 
     /// Locates glibc's thread cache once the loader has relocated it, and says whether it just did.
@@ -138,41 +163,62 @@ impl Traced {
         running.values().map(|process| (process.index() as u32, &*process.image.memory)).collect()
     }
 
-    /// Probes the modules that have none yet, and returns them. Allocators are left to bursts unless `is_continuous`.
+    /// Probes the modules that have none yet, and returns them. Each board says whether its probes are on now.
     pub fn probe_new_modules(
         &mut self,
         catalogue: &mut Catalogue,
         attacher: &mut Attacher,
-        switchboard: &Switchboard,
-        is_continuous: bool,
+        boards: [(Schedule, &Switchboard, bool); 2],
     ) -> Vec<(Module, io::Result<()>)> {
         let (image, pid) = (&mut self.image, self.target.pid);
         let modules = image.unwinder.modules();
         // Go moves its stacks, and crashes on a return address that it does not know.
         if image.exits == Exits::ReturnProbes && modules.iter().any(|module| module.binary.is_go) {
             (image.exits, image.links) = (Exits::RetInstructions, Links::default());
-            drop(switchboard.take(|owner, _| owner == pid));
+            boards.iter().for_each(|(_, board, _)| drop(board.take(|owner, _| owner == pid)));
             image.probed.clear();
             // The next round puts the probes of its pools back.
             image.suspicions.pools_grow = false;
+        }
+        // CUDA does not work in a fork of a process that has used it, and perf links are slow to close.
+        if image.probed.is_empty() && !attacher.uses_multi_links() {
+            let has_driver = modules.iter().any(|module| module.binary.name.starts_with("libcuda.so"));
+            image.skips_cuda = has_driver && self.target.is_fork();
         }
         let mut outcomes = Vec::new();
         for module in modules {
             if !image.probed.contains(&module.id) {
                 image.probed.push(module.id);
-                let (plan, file) = (&catalogue.entry(module).plan, module.binary.open_path());
-                let (hot, cold): (Vec<_>, Vec<_>) = plan.iter().partition(|function| function.row.is_hot());
-                let mut outcome = attacher
-                    .attach_plan(cold, &file, pid, image.exits)
-                    .map(|links| image.links.absorb(links));
-                if is_continuous && !hot.is_empty() && outcome.is_ok() {
-                    let links = attacher.attach_plan(hot, &file, pid, image.exits);
-                    outcome = links.map(|links| switchboard.add(pid, Group::Releases, links));
+                catalogue.entry(module);
+                let lasting = image.attach((pid, module), Schedule::Always, catalogue, attacher);
+                let mut outcome = lasting.map(|links| image.links.absorb(links));
+                for (schedule, board, _) in boards.into_iter().filter(|(.., is_on)| *is_on) {
+                    let links =
+                        outcome.and_then(|()| image.attach((pid, module), schedule, catalogue, attacher));
+                    outcome = links.map(|links| board.add(pid, Group::Releases, links));
                 }
                 outcomes.push((module.clone(), outcome));
             }
         }
         outcomes
+    }
+
+    pub fn probe_gpu_pools(
+        &self,
+        catalogue: &Catalogue,
+        attacher: &mut Attacher,
+        board: &Switchboard,
+    ) -> io::Result<()> {
+        let (image, pid) = (&self.image, self.target.pid);
+        // The others will get theirs with the rest of their probes.
+        for module in image.distinct_modules().filter(|module| image.probed.contains(&module.id)) {
+            board.add(
+                pid,
+                Group::Releases,
+                image.attach((pid, module), Schedule::GpuBursts, catalogue, attacher)?,
+            );
+        }
+        Ok(())
     }
 
     /// Puts the probes of one burst on.
@@ -186,8 +232,7 @@ impl Traced {
         let (image, pid) = (&self.image, self.target.pid);
         let has_go = image.unwinder.modules().iter().any(|module| module.binary.is_go);
         let exits = if has_go { Exits::RetInstructions } else { image.exits };
-        let mut seen = FxHashSet::default();
-        let modules = image.unwinder.modules().iter().filter(|module| seen.insert(module.id));
+        let modules = image.distinct_modules();
         let pools =
             image.pool_probes.iter().filter(|_| with_objects).map(|(module, plan)| (module, &plan[..]));
         for (module, plan) in modules.map(|module| (module, catalogue.functions(module.id))).chain(pools) {
@@ -195,7 +240,7 @@ impl Traced {
             let is_late =
                 |function: &&PlannedFunction| function.row.releases() || !attacher.uses_multi_links();
             let (late, early): (Vec<_>, Vec<_>) =
-                plan.iter().filter(|function| function.row.is_hot()).partition(is_late);
+                plan.iter().filter(|function| function.row.schedule() == Schedule::Bursts).partition(is_late);
             for (group, functions) in [(Group::Releases, late), (Group::Allocations, early)] {
                 if !functions.is_empty() {
                     switchboard.add(

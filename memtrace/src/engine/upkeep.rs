@@ -13,6 +13,8 @@ use super::traced::{Image, Traced};
 use crate::blocks::Blocks;
 use crate::clock::{StepSource, Ticker};
 use crate::probes::links::{Exits, Links};
+use crate::probes::switchboard::Switchboard;
+use crate::probes::table::Schedule;
 use crate::series::ObservedProcess;
 use crate::stacks::python::Unsupported;
 use crate::target::modules::Module;
@@ -48,6 +50,7 @@ impl Engine {
             blocks: Blocks::default(),
             image,
             output: Default::default(),
+            visible_gpus: None,
             may_have_new_children: true,
             has_forked: false,
             ended_at_event: None,
@@ -74,7 +77,8 @@ impl Engine {
         };
         self.address_spaces += 1;
         // From here on an exec is reported, so the memory that is opened next cannot go stale unnoticed.
-        let (address_space, sampling) = (self.address_spaces, self.bursts.sampling_of(target.pid));
+        let (address_space, sampling) =
+            (self.address_spaces, self.bursts.sampling_of(target.pid, self.gpu.bursts.number()));
         self.kernel.trace(target.pid, Process { address_space, sampling, ..Process::default() });
         Image::new(target, self.address_spaces, exits)
     }
@@ -92,6 +96,7 @@ impl Engine {
         let view = FileView::of(&process.target);
         let same = self.views.iter().find(|known| Some(&***known) == view.as_ref()).cloned();
         *files = same.or_else(|| view.map(Rc::new).inspect(|view| self.views.push(view.clone())));
+        process.visible_gpus = process.target.visible_gpus();
         process.ticker.rank = record.rank.unwrap_or(0);
         process.may_have_new_children = true;
         // Events are on before the mappings are read, so that no library slips in between.
@@ -106,7 +111,8 @@ impl Engine {
         process.blocks.clear(&mut self.tracks);
         // Two links on one function would count each call twice, so the old ones close first.
         process.image.links = Links::default();
-        drop(self.switchboard.take(|owner, _| owner == pid));
+        self.switchboards().into_iter().for_each(|board| drop(board.take(|owner, _| owner == pid)));
+        self.forget_gpu_blocks(process.index());
         self.bursts.survivors.clear(process.index() as u32, self.steps.now());
         if let Ok(image) = self.new_image(&process.target) {
             process.image = image;
@@ -117,8 +123,12 @@ impl Engine {
         }
     }
 
+    fn switchboards(&self) -> [&Switchboard; 2] {
+        [&self.switchboard, &self.gpu.bursts.switchboard]
+    }
+
     pub(super) fn publish_settings(&mut self, pid: Pid) {
-        let sampling = self.bursts.sampling_of(pid);
+        let sampling = self.bursts.sampling_of(pid, self.gpu.bursts.number());
         let wants_output = matches!(self.settings.step_source, StepSource::Output(_));
         if self
             .running
@@ -170,17 +180,18 @@ impl Engine {
     }
 
     fn probe_new_modules(&mut self, pid: Pid) -> Result<()> {
+        let is_in_gpu_burst = self.running.get(&pid).is_some_and(|it| self.is_in_gpu_burst(it));
         let Some(process) = self.running.get_mut(&pid) else { return Ok(()) };
-        let (is_continuous, exits) = (self.bursts.since.is_none(), process.image.exits);
-        let outcomes = process.probe_new_modules(
-            &mut self.catalogue,
-            &mut self.kernel.attacher,
-            &self.switchboard,
-            is_continuous,
-        );
+        let exits = process.image.exits;
+        let boards = [
+            (Schedule::Bursts, &self.switchboard, self.bursts.since.is_none()),
+            (Schedule::GpuBursts, &self.gpu.bursts.switchboard, is_in_gpu_burst),
+        ];
+        let outcomes = process.probe_new_modules(&mut self.catalogue, &mut self.kernel.attacher, boards);
         let has_ended = process.target.has_ended();
         if process.image.exits != exits {
             self.abandon_burst();
+            self.abandon_gpu_burst();
         }
         if has_ended {
             return Ok(());
@@ -207,6 +218,7 @@ impl Engine {
         self.count_losses();
         self.last_upkeep = now;
         self.charge_strays();
+        self.tend_gpus();
         self.follow_children(now, CHILD_AGE_SECONDS);
         // All events of a process are in once the ring has been empty, or has turned over, since its end.
         let is_complete = |event: u64| is_ring_empty || self.events - event > MOST_EVENTS_IN_RING;
@@ -299,14 +311,19 @@ impl Engine {
         self.bursts.survivors.clear(process.index() as u32, now);
         let (record, _) = &mut self.processes[process.index()];
         (record.until, record.old_frees) = (Some(now), process.blocks.old_frees());
+        self.close_gpu_books(process.index());
         if self.running.is_empty() && self.newborn.is_empty() {
             // The watch ends here, and what the job left behind is worth reporting.
             process.blocks.count_live(&mut self.tracks);
+            self.count_live_gpu_blocks(process.index());
         } else {
+            self.forget_gpu_blocks(process.index());
             process.blocks.clear(&mut self.tracks);
             self.tracks.forget_small(process.index() as u32);
         }
-        process.image.links.absorb(self.switchboard.take(|owner, _| owner == pid));
+        for board in self.switchboards() {
+            process.image.links.absorb(board.take(|owner, _| owner == pid));
+        }
         self.switchboard.close_later(process.image.links);
     }
 }

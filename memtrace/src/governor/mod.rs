@@ -2,10 +2,12 @@
 //!
 //! The job earns credit as time passes, and the probes spend it. Nothing here touches the kernel or a clock.
 
+mod gpu;
 #[cfg(test)]
 mod tests;
 mod trend;
 
+pub use self::gpu::GpuGovernor;
 pub use self::trend::Trend;
 use crate::series::Rhythm;
 
@@ -39,6 +41,13 @@ const FIRST_BURSTS: u32 = 6;
 const REPAYMENT_SHARE: f64 = 0.7;
 /// Censuses that lie further back than this much credit are forgiven.
 const DEBT_SECONDS: f64 = 60.0;
+/// The GPU's probes are paid first, but from no more than this share of the credit for bursts.
+const GPU_SHARE: f64 = 0.7;
+
+/// From 0 to 1, and spread evenly over the bursts, so that they never keep time with the job.
+fn lot(bursts: u32) -> f64 {
+    (f64::from(bursts) * 0.618_033_988_75).fract()
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
@@ -82,6 +91,7 @@ pub struct Governor {
     credit: f64,
     idle_credit: f64,
     census_debt: f64,
+    gpu_debt: f64,
     /// What the running or the last burst has cost.
     burst_cost: f64,
     is_muted: bool,
@@ -107,6 +117,7 @@ impl Governor {
             credit,
             idle_credit: (SAVING_SECONDS * share).max(LEAST_SAVINGS),
             census_debt: 0.0,
+            gpu_debt: 0.0,
             burst_cost: 0.0,
             is_muted: false,
             bursts: 0,
@@ -146,6 +157,20 @@ impl Governor {
         self.census_debt = (self.census_debt + CENSUS_SHARE * seconds).min(DEBT_SECONDS * self.share);
     }
 
+    pub fn book_gpu(&mut self, cost: f64) {
+        match self.phase {
+            Phase::Continuous => self.credit -= cost,
+            _ => self.gpu_debt = (self.gpu_debt + cost).min(2.0 * self.most_savings()),
+        }
+    }
+
+    /// Returns what is left of the income.
+    fn repay_gpu(&mut self, income: f64) -> f64 {
+        let repaid = self.gpu_debt.min(GPU_SHARE * income);
+        self.gpu_debt -= repaid;
+        income - repaid
+    }
+
     /// Returns what is left of the income. A search for something rare needs all of it.
     fn repay_censuses(&mut self, income: f64, aim: &Aim) -> f64 {
         let can_spare = self.bursts >= FIRST_BURSTS && !aim.is_rare && aim.rhythm.is_none();
@@ -168,7 +193,8 @@ impl Governor {
     pub fn advance(&mut self, now: Now, may_burst: bool, aim: &Aim) -> Phase {
         let (phase, cost) = (self.phase, now.spent - self.last.spent);
         let share = self.share * if phase == Phase::Continuous { CONTINUOUS_SHARE } else { BURST_SHARE };
-        let income = self.repay_censuses(share * (now.seconds - self.last.seconds), aim);
+        let income = self.repay_gpu(share * (now.seconds - self.last.seconds));
+        let income = self.repay_censuses(income, aim);
         self.credit = (self.credit + income - cost).min(self.most_savings());
         match phase {
             Phase::Idle if !now.is_closing && !self.last.is_closing => self.book_idle_time(now),
@@ -211,18 +237,13 @@ impl Governor {
         !now.is_closing && (urgency >= 1.0 || earned >= self.burst_cost)
     }
 
-    /// From 0 to 1, and spread evenly over the bursts, so that they never keep time with the job.
-    fn lot(&self) -> f64 {
-        (f64::from(self.bursts) * 0.618_033_988_75).fract()
-    }
-
     fn may_begin(&mut self, now: Now, rhythm: Option<&Rhythm>) -> bool {
         let Some(rhythm) = rhythm.filter(|_| self.bursts % UNAIMED_EVERY != UNAIMED_EVERY - 1) else {
             self.target = None;
-            return self.credit >= self.lot() * USUAL_COST;
+            return self.credit >= lot(self.bursts) * USUAL_COST;
         };
         let width = rhythm.window.end() - rhythm.window.start();
-        let offset = (self.lot() * (width + 1) as f64) as u64 * u64::from(width > LEAD_STEPS);
+        let offset = (lot(self.bursts) * (width + 1) as f64) as u64 * u64::from(width > LEAD_STEPS);
         let target = rhythm.next((now.step + 1).saturating_sub(offset)).start() + offset;
         // Short steps pass while the probes go on.
         let stride = now.step - self.last.step;

@@ -1,6 +1,7 @@
 //! Surveys the whole job on a thread of its own: the kernel's counters, the census, and the limit.
 
 pub mod books;
+pub mod cards;
 mod counters;
 mod image;
 mod limit;

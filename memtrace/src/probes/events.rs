@@ -1,7 +1,9 @@
 //! Decodes the records in the ring.
 
 use bytemuck::Pod;
-use memtrace_ebpf::event::{Call, Header, Output, PythonFrame, PythonStack, Range, Release, StackCopy, kind};
+use memtrace_ebpf::event::{
+    CacheReport, Call, CudaCall, Header, Output, PythonFrame, PythonStack, Range, Release, StackCopy, kind,
+};
 
 pub enum Event<'a> {
     Allocate(&'a Call),
@@ -12,6 +14,9 @@ pub enum Event<'a> {
     UnmapBegins(&'a Range),
     Fault(&'a Call),
     Step(&'a Call),
+    Cuda(&'a CudaCall),
+    CudaFreeBegins,
+    Cache(&'a CacheReport),
     Output { nanoseconds: u64, text: &'a [u8] },
     StackCopy(&'a StackCopy, &'a [u8]),
     PythonStack { hash: u64, frames: &'a [PythonFrame] },
@@ -39,6 +44,9 @@ pub fn decode(record: &[u8]) -> Option<(&Header, Event<'_>)> {
         kind::UNMAP_BEGINS => Event::UnmapBegins(head(record)?),
         kind::FAULT => Event::Fault(head(record)?),
         kind::STEP => Event::Step(head(record)?),
+        kind::CUDA_CALL => Event::Cuda(head(record)?),
+        kind::CUDA_FREE_BEGINS => Event::CudaFreeBegins,
+        kind::CACHE_REPORT => Event::Cache(head(record)?),
         kind::OUTPUT => {
             let (output, text) = head_and_bytes::<Output>(record, header.detail)?;
             Event::Output { nanoseconds: output.nanoseconds, text }

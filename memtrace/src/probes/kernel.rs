@@ -14,7 +14,7 @@ use memtrace_ebpf::stack_tree::Node;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::features::{self, Features};
-use super::links::{Attacher, Program};
+use super::links::{Attacher, Family, Program};
 use super::meter::Meter;
 use super::{btf, multi};
 use crate::target::Pid;
@@ -136,12 +136,15 @@ impl Kernel {
             (true, false) => Program::Return,
             (false, _) => Program::Ret,
         };
-        attacher.load(Program::Entry).and_then(|()| attacher.load(exit)).map_err(no_uprobes)?;
+        for family in [Family::Host, Family::Cuda] {
+            let programs = [Program::Entry(family), exit(family)];
+            programs.into_iter().try_for_each(|program| attacher.load(program)).map_err(no_uprobes)?;
+        }
         Ok((Self { attacher, features, sees_faults, counters, stack_tree, processes, logger }, ring))
     }
 
     pub fn meter(&self) -> Meter {
-        Meter { counters: self.counters.clone(), features: self.features }
+        Meter { counters: self.counters.clone(), features: self.features, first_counter: 0 }
     }
 
     /// Starts tracing a process, or changes how. `false` if the table of processes is full.

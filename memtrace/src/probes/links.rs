@@ -12,18 +12,26 @@ use memtrace_ebpf::recipe::flag;
 
 use super::multi::{self, When};
 use super::plan::{PlannedFunction, Point};
+use super::table::Role;
 use crate::target::Pid;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Program {
-    Entry,
-    Return,
-    Ret,
+    Entry(Family),
+    Return(Family),
+    Ret(Family),
     /// Both `Entry` and `Return`.
-    Session,
+    Session(Family),
     SelfTest,
     SelfTestReturn,
     SelfTestSession,
+}
+
+/// CUDA's functions have programs of their own, which keeps those of `malloc` short.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Family {
+    Host,
+    Cuda,
 }
 
 /// How to see a function's result.
@@ -56,6 +64,10 @@ impl Drop for Links {
 }
 
 impl Links {
+    pub fn is_empty(&self) -> bool {
+        self.multi.is_empty() && self.perf.is_empty()
+    }
+
     pub fn absorb(&mut self, mut other: Self) {
         self.multi.append(&mut other.multi);
         self.perf.append(&mut other.perf);
@@ -93,14 +105,20 @@ impl Attacher {
     ) -> io::Result<Links> {
         // When memtrace is killed, perf links close one by one, the newest first.
         let goes_first = |function: &&PlannedFunction| function.row.is_rare && !self.uses_multi_links();
-        let (rare, rest): (Vec<_>, Vec<_>) = plan.into_iter().partition(goes_first);
-        let mut links = self.attach_functions(&rare, file, pid, exits)?;
-        links.absorb(self.attach_functions(&rest, file, pid, exits)?);
+        let plan = plan.into_iter().filter(|function| self.uses_multi_links() || !function.is_dispensable);
+        let (cuda, host): (Vec<_>, Vec<_>) =
+            plan.partition(|function| matches!(function.row.role, Role::Cuda(_)));
+        let (rare, rest): (Vec<_>, Vec<_>) = host.into_iter().partition(goes_first);
+        let mut links = Links::default();
+        for (family, functions) in [(Family::Cuda, cuda), (Family::Host, rare), (Family::Host, rest)] {
+            links.absorb(self.attach_functions(family, &functions, file, pid, exits)?);
+        }
         Ok(links)
     }
 
     fn attach_functions(
         &mut self,
+        family: Family,
         plan: &[&PlannedFunction],
         file: &Path,
         pid: Pid,
@@ -108,7 +126,7 @@ impl Attacher {
     ) -> io::Result<Links> {
         let mut points: [(Program, Vec<Point>); 4] =
             // Exits and frees come first, so that no block is seen to begin whose end would be missed.
-            [Program::Ret, Program::Return, Program::Entry, Program::Session].map(|program| (program, Vec::new()));
+            [Program::Ret, Program::Return, Program::Entry, Program::Session].map(|program| (program(family), Vec::new()));
         let [(_, rets), (_, returns), (_, entries), (_, sessions)] = &mut points;
         for function in plan {
             match if function.entry.recipe.has(flag::MAY_THROW) { Exits::RetInstructions } else { exits } {
@@ -190,18 +208,22 @@ impl Attacher {
 impl Program {
     fn when(self) -> When {
         match self {
-            Self::Entry | Self::Ret | Self::SelfTest => When::AtInstruction,
-            Self::Return | Self::SelfTestReturn => When::OnReturn,
-            Self::Session | Self::SelfTestSession => When::Session,
+            Self::Entry(_) | Self::Ret(_) | Self::SelfTest => When::AtInstruction,
+            Self::Return(_) | Self::SelfTestReturn => When::OnReturn,
+            Self::Session(_) | Self::SelfTestSession => When::Session,
         }
     }
 
     fn name(self) -> &'static str {
         match self {
-            Self::Entry => "call_entry",
-            Self::Return => "call_return",
-            Self::Ret => "call_ret",
-            Self::Session => "call_session",
+            Self::Entry(Family::Host) => "call_entry",
+            Self::Return(Family::Host) => "call_return",
+            Self::Ret(Family::Host) => "call_ret",
+            Self::Session(Family::Host) => "call_session",
+            Self::Entry(Family::Cuda) => "cuda_entry",
+            Self::Return(Family::Cuda) => "cuda_return",
+            Self::Ret(Family::Cuda) => "cuda_ret",
+            Self::Session(Family::Cuda) => "cuda_session",
             Self::SelfTest | Self::SelfTestSession => "self_test",
             Self::SelfTestReturn => "self_test_return",
         }

@@ -16,12 +16,18 @@ const LEAST_SURCHARGE_SECONDS: f64 = 0.55e-6;
 pub struct Meter {
     pub counters: Arc<Counters>,
     pub features: Features,
+    pub(super) first_counter: u32,
 }
 
 impl Meter {
+    /// The probes of the GPU's bursts have an account of their own.
+    pub fn of_gpu_bursts(self) -> Self {
+        Self { first_counter: counter::OF_GPU_BURSTS, ..self }
+    }
+
     /// In seconds, summed over all threads.
     pub fn spent(&self) -> f64 {
-        let count = |counter| self.counters.get(counter) as f64;
+        let count = |counter: u32| self.counters.get(self.first_counter + counter) as f64;
         let price = |timed: f64| (CACHE_FACTOR * timed).max(timed + LEAST_SURCHARGE_SECONDS);
         count(counter::TRAPS) * price(self.features.trap_seconds)
             + count(counter::STEPPED_TRAPS) * price(self.features.stepped_trap_seconds)

@@ -1,6 +1,7 @@
 //! Puts the eBPF programs into the kernel and onto a target's functions, and reads their events.
 
 mod btf;
+pub mod cuda;
 pub mod events;
 pub mod features;
 pub mod kernel;

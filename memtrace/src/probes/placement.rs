@@ -5,12 +5,12 @@
 use std::ops::Range;
 
 use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register};
-use memtrace_ebpf::recipe::{Recipe, flag};
+use memtrace_ebpf::recipe::{Recipe, flag, layer};
 
 use crate::elf::Binary;
 use crate::elf::code::jump_target;
 
-const ARGUMENTS: [Register; 4] = [Register::RDI, Register::RSI, Register::RDX, Register::RCX];
+const ARGUMENTS: [Register; 5] = [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8];
 const LONGEST_PROLOGUE: usize = 16;
 const MOST_CONTINUATIONS: usize = 16;
 
@@ -62,7 +62,10 @@ fn is_jumped_to(function: &[Instruction], instruction: &Instruction) -> bool {
 
 /// Whether the next instruction follows it, and sees the same stack and arguments.
 fn leaves_call_intact(instruction: &Instruction, recipe: Recipe) -> bool {
-    let arguments = [recipe.size, recipe.count, recipe.old_block, recipe.out_pointer].map(argument);
+    let arguments = match recipe.layer {
+        layer::GPU => ARGUMENTS.map(Some).to_vec(),
+        _ => [recipe.size, recipe.count, recipe.old_block, recipe.out_pointer].map(argument).to_vec(),
+    };
     let is_needed =
         |register| matches!(register, Register::RSP | Register::RBP) || arguments.contains(&Some(register));
     let overwrites_needed =
@@ -163,6 +166,7 @@ mod tests {
     fn a_changed_argument_or_stack_rules_out_what_follows() {
         assert_eq!(place("malloc", &[XOR_EDI, PUSH_RBX]), None);
         assert_eq!(place("calloc", &[XOR_ESI, PUSH_RBX]), None);
+        assert_eq!(place("cuMemMap", &[XOR_ESI, PUSH_RBX]), None);
         assert_eq!(place("malloc", &[SUB_RSP, PUSH_RBX]), None);
         assert_eq!(place("malloc", &[RET, PUSH_RBX]), None);
     }

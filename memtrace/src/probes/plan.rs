@@ -10,6 +10,8 @@ use crate::elf::{Binary, Symbol, Symbols, demangle};
 use crate::target::modules::Module;
 
 const GLIBC: &str = "__libc_malloc";
+/// NVIDIA's own runtime defines this. All its calls end in the driver's.
+const CUDA_RUNTIME: &str = "__cudaRegisterFatBinary";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Point {
@@ -33,6 +35,8 @@ pub struct PlannedFunction {
     pub nested_under: Option<Range<u64>>,
     /// The file address of the word that locates glibc's thread cache.
     pub thread_cache_word: Option<u64>,
+    /// It is not worth a perf link, each of which takes a tenth of a second to close.
+    pub is_dispensable: bool,
 }
 
 /// In the order of the table, so that frees are probed before allocations are.
@@ -50,7 +54,8 @@ pub fn plan(module: &Module, chosen: Option<&str>) -> Plan {
     let which = if module.is_main || !rivals.is_empty() { Symbols::All } else { Symbols::Exported };
     let symbols = binary.symbols(which, |symbol| {
         let mut plain = rivals.iter().filter_map(|(_, prefix)| symbol.strip_prefix(prefix)).chain([symbol]);
-        symbol == GLIBC || plain.any(|plain| names.iter().any(|name| name.matches(plain)))
+        [GLIBC, CUDA_RUNTIME].contains(&symbol)
+            || plain.any(|plain| names.iter().any(|name| name.matches(plain)))
     });
     let named = |prefix: &str, name: Name| -> Vec<Symbol> {
         let is_it =
@@ -90,6 +95,10 @@ pub fn plan(module: &Module, chosen: Option<&str>) -> Plan {
             }
         }
     }
+    for function in plan.iter_mut().filter(|function| matches!(function.row.role, Role::Cuda(_))) {
+        function.is_dispensable =
+            function.row.is_rare || (function.name.starts_with("cuda") && defines(CUDA_RUNTIME));
+    }
     plan
 }
 
@@ -112,7 +121,7 @@ fn rows() -> impl Iterator<Item = (&'static Row, Recipe)> {
 fn nested_under(row: &Row) -> Option<Name> {
     match row.role {
         Role::StepMarker { nested_under, .. } => nested_under,
-        Role::Allocator(_) => None,
+        Role::Allocator(_) | Role::Cuda(_) => None,
     }
 }
 
@@ -166,5 +175,6 @@ fn place(
         returns: rets.into_iter().filter_map(|address| point(address, 0)).chain(memsets).collect(),
         nested_under,
         thread_cache_word: placement::first_thread_local(&instructions).filter(|_| has_thread_cache),
+        is_dispensable: false,
     })
 }

@@ -69,7 +69,9 @@ impl Switchboard {
     }
 
     pub fn add(&self, pid: Pid, group: Group, links: Links) {
-        lock(&self.0).open.push((pid, group, links));
+        if !links.is_empty() {
+            lock(&self.0).open.push((pid, group, links));
+        }
     }
 
     pub fn set_limit(&self, spent: f64) {

@@ -1,7 +1,10 @@
 //! Every function that memtrace probes. A new allocator is a few rows here.
 
+use std::sync::LazyLock;
+
 use memtrace_ebpf::recipe::{NO_ARGUMENT, Recipe, flag, layer};
 
+use super::cuda::{self, Effect};
 use crate::series::MemoryKind;
 
 /// Where to look for a function.
@@ -55,12 +58,22 @@ pub enum Name {
 pub enum Role {
     /// It gets an exit probe unless it frees at once.
     Allocator(MemoryKind),
+    Cuda(Effect),
     /// It gets an entry probe only, so it may throw.
     StepMarker {
         clock: &'static str,
         /// A call from inside this function belongs to the step that is already running.
         nested_under: Option<Name>,
     },
+}
+
+/// When a probe is on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Schedule {
+    Always,
+    /// The function is called so often that it falls under the budget.
+    Bursts,
+    GpuBursts,
 }
 
 #[derive(Clone, Copy)]
@@ -73,12 +86,14 @@ pub struct Row {
     pub clears: bool,
     /// Programs call it so rarely that it may be the last to be let go.
     pub is_rare: bool,
+    /// Its sizes and device addresses have 32 bits, as before CUDA 3.2.
+    pub is_narrow: bool,
 }
 
-const fn row(name: Name, home: Home, role: Role, layer: u8, flags: u16) -> Row {
+pub(super) const fn row(name: Name, home: Home, role: Role, layer: u8, flags: u16) -> Row {
     const NONE: u8 = NO_ARGUMENT;
     let recipe = Recipe { row: 0, layer, flags, size: NONE, count: NONE, old_block: NONE, out_pointer: NONE };
-    Row { name, home, role, recipe, clears: false, is_rare: false }
+    Row { name, home, role, recipe, clears: false, is_rare: false, is_narrow: false }
 }
 
 const fn heap(home: Home, name: &'static str) -> Row {
@@ -111,16 +126,14 @@ const JEMALLOC: Home = Home::Rival(Rival::Jemalloc);
 const TCMALLOC: Home = Home::Rival(Rival::Tcmalloc);
 const MIMALLOC: Home = Home::Rival(Rival::Mimalloc);
 
-const fn cuda(name: &'static str) -> Row {
-    row(Name::Exact(name), Home::Anywhere, Role::Allocator(MemoryKind::Gpu), layer::GPU, flag::RETURNS_STATUS)
-}
-
 const fn marker(clock: &'static str, name: Name, nested_under: Option<Name>) -> Row {
     row(name, Home::Anywhere, Role::StepMarker { clock, nested_under }, 0, flag::MARKS_STEP)
 }
 
+pub static TABLE: LazyLock<Vec<Row>> = LazyLock::new(|| [HOST_ROWS, cuda::ROWS].concat());
+
 /// Of several names for one address the first wins, so those that may throw precede other allocations.
-pub const TABLE: &[Row] = &[
+const HOST_ROWS: &[Row] = &[
     free(Home::Malloc, "free"),
     free(JEMALLOC, "dallocx"),
     free(JEMALLOC, "sdallocx"),
@@ -175,8 +188,6 @@ pub const TABLE: &[Row] = &[
     pymalloc("_PyObject_Realloc").frees(1).size(2),
     pymalloc("_PyObject_Calloc").count(1).size(2).clears(),
     pymalloc("_PyObject_Malloc").size(1),
-    cuda("cudaFree").frees(0),
-    cuda("cudaMalloc").stores_at(0).size(1),
     marker("symbol", Name::Chosen, None),
     marker(
         "torch-backward",
@@ -188,22 +199,22 @@ pub const TABLE: &[Row] = &[
 ];
 
 impl Row {
-    const fn size(mut self, argument: u8) -> Self {
+    pub(super) const fn size(mut self, argument: u8) -> Self {
         self.recipe.size = argument;
         self
     }
 
-    const fn count(mut self, argument: u8) -> Self {
+    pub(super) const fn count(mut self, argument: u8) -> Self {
         self.recipe.count = argument;
         self
     }
 
-    const fn frees(mut self, argument: u8) -> Self {
+    pub(super) const fn frees(mut self, argument: u8) -> Self {
         self.recipe.old_block = argument;
         self
     }
 
-    const fn stores_at(mut self, argument: u8) -> Self {
+    pub(super) const fn stores_at(mut self, argument: u8) -> Self {
         self.recipe.out_pointer = argument;
         self
     }
@@ -213,23 +224,31 @@ impl Row {
         self
     }
 
-    const fn rare(mut self) -> Self {
+    pub(super) const fn rare(mut self) -> Self {
         self.is_rare = true;
         self
     }
 
-    const fn with(mut self, flags: u16) -> Self {
+    pub(super) const fn narrow(mut self) -> Self {
+        self.is_narrow = true;
+        self.rare()
+    }
+
+    pub(super) const fn with(mut self, flags: u16) -> Self {
         self.recipe.flags |= flags;
         self
     }
 
     pub fn needs_exit(&self) -> bool {
-        !self.recipe.has(flag::FREES_AT_ONCE | flag::MARKS_STEP)
+        !self.recipe.has(flag::FREES_AT_ONCE | flag::MARKS_STEP | flag::IS_CACHE_HOOK)
     }
 
-    /// Whether it is called so often that its probe falls under the budget.
-    pub fn is_hot(&self) -> bool {
-        matches!(self.memory(), Some(MemoryKind::Heap | MemoryKind::Python))
+    pub fn schedule(&self) -> Schedule {
+        match self.role {
+            Role::Allocator(_) => Schedule::Bursts,
+            _ if self.recipe.has(flag::IN_GPU_BURSTS) => Schedule::GpuBursts,
+            _ => Schedule::Always,
+        }
     }
 
     pub fn releases(&self) -> bool {
@@ -239,6 +258,7 @@ impl Row {
     pub fn memory(&self) -> Option<MemoryKind> {
         match self.role {
             Role::Allocator(memory) => Some(memory),
+            Role::Cuda(_) => Some(MemoryKind::Gpu),
             Role::StepMarker { .. } => None,
         }
     }

@@ -1,9 +1,10 @@
 //! Folds a stack of ninety frames into the few that say something.
 
 use std::borrow::Borrow;
+use std::rc::Rc;
 
 use crate::series::{Frame, Language, Origin};
-use crate::verdicts::leading_frame;
+use crate::verdicts::{backward_node, leading_frame};
 
 /// Dispatchers, wrappers and containers, which every stack has.
 const NOISE: &[&str] = &[
@@ -16,10 +17,12 @@ const NOISE: &[&str] = &[
     "c10::intrusive_ptr",
     "c10::make_intrusive",
     "c10::DefaultCPUAllocator",
+    "c10::cuda::CUDACachingAllocator::",
     "at::_ops::",
     "at::detail::",
     "at::(anonymous namespace)::",
     "at::cpu::",
+    "at::cuda::",
     "at::compositeexplicitautograd",
     "at::TensorIterator",
     "torch::autograd::VariableType::",
@@ -45,9 +48,14 @@ fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// `train.py:33`, or the function where there is no line.
+pub fn owned(frames: &[Rc<Frame>]) -> Vec<Frame> {
+    frames.iter().map(|frame| Frame::clone(frame)).collect()
+}
+
+/// `train.py:33`, or the backward node or the function where there is no line.
 pub fn place(frame: &Frame) -> String {
     match (&frame.file, frame.line) {
+        _ if let Some(node) = backward_node(frame) => node.to_owned(),
         (Some(file), Some(line)) => format!("{}:{line}", base_name(file)),
         _ => name(frame),
     }

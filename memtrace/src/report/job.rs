@@ -37,11 +37,17 @@ pub struct Row {
     pub bytes: i64,
 }
 
+impl Process {
+    pub fn new(observed: &ObservedProcess) -> Self {
+        Self { observed: observed.clone(), name: name(observed), memory: None }
+    }
+}
+
 pub fn processes(observation: &Observation) -> Vec<Process> {
     let describe = |(index, observed): (usize, &ObservedProcess)| {
         let ledger = observation.ledger.processes.get(&index);
         let memory = ledger.map(|ledger| Readings { first: ledger.first.clone(), last: ledger.last.clone() });
-        Process { observed: observed.clone(), name: name(observed), memory }
+        Process { memory, ..Process::new(observed) }
     };
     observation.processes.iter().enumerate().map(describe).collect()
 }

@@ -1,6 +1,7 @@
 //! The report: one model, written as JSON or as text. `docs/reference.md` describes its fields.
 
 mod fold;
+mod gpu;
 mod job;
 mod remedy;
 pub mod text;
@@ -9,12 +10,15 @@ pub mod units;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use crate::series::{Basis, Frame, History, Level, MemoryKind, Observation, Quality, Tally, Track};
+use crate::series::{
+    Basis, Device, Frame, History, Level, MemoryKind, Observation, ObservedProcess, Quality, Refusal, Tally,
+    Track,
+};
 use crate::verdicts::{self, Judgement, Outcome, Outlook, Test, Verdict};
 
 const SCHEMA: u32 = 1;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Report {
     schema: u32,
     steps: Steps,
@@ -24,6 +28,8 @@ pub struct Report {
     processes: Vec<job::Process>,
     ledger: Option<job::Sum>,
     limit: Option<Outlook>,
+    devices: Vec<gpu::DeviceReport>,
+    out_of_memory: Vec<gpu::OutOfMemory>,
     findings: Vec<Finding>,
     /// Growth without a verdict.
     other_growth: Vec<OtherGrowth>,
@@ -36,22 +42,39 @@ pub struct Report {
     is_sampled: bool,
     #[serde(skip)]
     covers_ledger: bool,
+    #[serde(skip)]
+    covers_gpus: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Steps {
     source: String,
     count: u64,
     seconds: Option<Distribution>,
 }
 
-#[derive(Serialize)]
-struct Finding {
-    verdict: Verdict,
+#[derive(Clone, Copy, Serialize)]
+struct Place {
     memory: MemoryKind,
     /// Present for GPU memory only.
     #[serde(skip_serializing_if = "Option::is_none")]
-    device: Option<Option<u32>>,
+    device: Option<Option<Device>>,
+    /// The reserve of PyTorch's cache, as against its tensors.
+    #[serde(skip)]
+    is_reserve: bool,
+}
+
+impl Place {
+    fn new(memory: MemoryKind, device: Option<Device>) -> Self {
+        Self { memory, device: (memory == MemoryKind::Gpu).then_some(device), is_reserve: false }
+    }
+}
+
+#[derive(Serialize)]
+struct Finding {
+    verdict: Verdict,
+    #[serde(flatten)]
+    place: Place,
     pids: Vec<u32>,
     /// The ranks in which it grows much faster than in their peers.
     odd_pids: Vec<u32>,
@@ -101,7 +124,8 @@ enum Reason {
 #[derive(Serialize)]
 struct OtherGrowth {
     reason: Reason,
-    memory: MemoryKind,
+    #[serde(flatten)]
+    place: Place,
     pids: Vec<u32>,
     site: Option<String>,
     evidence: Evidence,
@@ -111,7 +135,8 @@ struct OtherGrowth {
 
 #[derive(Serialize)]
 struct Outstanding {
-    memory: MemoryKind,
+    #[serde(flatten)]
+    place: Place,
     site: Option<String>,
     bytes: u64,
     blocks: u64,
@@ -129,7 +154,9 @@ struct Distribution {
 impl Report {
     /// `top` is how many of the stacks that hold the most to list.
     pub fn new(observation: &Observation, top: Option<usize>) -> Self {
-        let verdicts::Verdicts { judgements, covers_ledger, outlook } = verdicts::judge(observation);
+        let verdicts::Verdicts { judgements, covers_ledger, covers_gpus, outlook } =
+            verdicts::judge(observation);
+        let refusals = observation.gpus.refusals.iter();
         let mut report = Self {
             schema: SCHEMA,
             steps: steps(observation),
@@ -138,6 +165,8 @@ impl Report {
             processes: job::processes(observation),
             ledger: job::sum(observation),
             limit: outlook,
+            devices: gpu::devices(observation, judgements.as_deref().unwrap_or_default()),
+            out_of_memory: refusals.map(|it| gpu::OutOfMemory::new(it, &observation.processes)).collect(),
             findings: Vec::new(),
             other_growth: Vec::new(),
             outstanding: top.map(|count| outstanding(observation, count)),
@@ -145,7 +174,12 @@ impl Report {
             notes: observation.notes.clone(),
             is_sampled: observation.sampling.is_some(),
             covers_ledger,
+            covers_gpus,
         };
+        if !covers_gpus && !report.too_short {
+            let note = "too few steps were probed on the GPU to rule a leak out. Watch for longer, or raise --overhead.";
+            report.notes.push(note.into());
+        }
         if !covers_ledger && !report.too_short && report.ledger.is_some() {
             let blocks = if report.is_sampled { "small heap blocks, " } else { "" };
             report.notes.push(format!(
@@ -154,6 +188,15 @@ impl Report {
         }
         judgements.into_iter().flatten().for_each(|judgement| report.add(&judgement));
         report
+    }
+
+    /// What is said at once of a request for which there was no memory.
+    pub fn of_refusal(refusal: &Refusal, processes: &[ObservedProcess]) -> Self {
+        Self {
+            processes: processes.iter().map(job::Process::new).collect(),
+            out_of_memory: vec![gpu::OutOfMemory::new(refusal, processes)],
+            ..Self::default()
+        }
     }
 
     pub fn has_leak(&self) -> bool {
@@ -166,8 +209,9 @@ impl Report {
 
     fn add(&mut self, judgement: &Judgement) {
         let pids = judgement.processes().map(|process| self.processes[process].observed.pid).collect();
-        let (memory, site) = (judgement.memory, fold::site(judgement.frames));
-        let frames = judgement.frames.iter().map(|frame| Frame::clone(frame)).collect();
+        let place =
+            Place { is_reserve: judgement.is_of_reserve, ..Place::new(judgement.memory, judgement.device) };
+        let (site, frames) = (fold::site(judgement.frames), fold::owned(judgement.frames));
         let evidence = Evidence {
             basis: judgement.basis,
             from_step: judgement.held.0 as u64,
@@ -190,8 +234,7 @@ impl Report {
             Outcome::Verdict(verdict) => {
                 return self.findings.push(Finding {
                     verdict,
-                    memory,
-                    device: (memory == MemoryKind::Gpu).then_some(None),
+                    place,
                     pids,
                     odd_pids: if verdict.needs_action() {
                         job::odd_ranks(judgement, &self.processes)
@@ -218,7 +261,7 @@ impl Report {
                 });
             }
         };
-        self.other_growth.push(OtherGrowth { reason, memory, pids, site, evidence, block_sizes, frames });
+        self.other_growth.push(OtherGrowth { reason, place, pids, site, evidence, block_sizes, frames });
     }
 }
 
@@ -246,8 +289,8 @@ fn outstanding(observation: &Observation, count: usize) -> Vec<Outstanding> {
     stacks.sort_by_key(|(level, _)| std::cmp::Reverse(level.bytes));
     (stacks.into_iter().take(count))
         .map(|(Level { bytes, blocks }, stack)| {
-            let frames = stack.frames.iter().map(|frame| Frame::clone(frame)).collect();
-            Outstanding { memory: stack.memory, site: fold::site(&stack.frames), bytes, blocks, frames }
+            let (place, frames) = (Place::new(stack.memory, stack.device), fold::owned(&stack.frames));
+            Outstanding { place, site: fold::site(&stack.frames), bytes, blocks, frames }
         })
         .collect()
 }

@@ -33,6 +33,12 @@ pub fn remedy(judgement: &Judgement) -> Option<&'static str> {
         {
             "An autograd graph is kept alive: call detach() on tensors that outlive their step."
         }
+        Outcome::Verdict(Verdict::PoolGrowth) if judgement.is_expandable => {
+            "It has expandable segments already: pad or bucket the batches to fewer shapes."
+        }
+        Outcome::Verdict(Verdict::PoolGrowth) => {
+            "Start the job with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad the batches to fewer shapes."
+        }
         Outcome::Verdict(Verdict::Fragmentation) if judgement.is_across_arenas => {
             "Free memory is stranded in the arenas of threads: start the job with MALLOC_ARENA_MAX=1."
         }

@@ -18,6 +18,17 @@ pub fn bytes(value: f64) -> String {
     format!("{} {}", number(value / 1000f64.powi(power as i32)), units[power])
 }
 
+/// As PyTorch and nvidia-smi count.
+pub fn binary_bytes(value: u64) -> String {
+    let of = |power: u32| value as f64 / f64::from(1u32 << power);
+    match value {
+        ..1024 => format!("{value} B"),
+        _ if of(10) < 1023.5 => format!("{} KiB", number(of(10))),
+        _ if of(20) < 1023.5 => format!("{} MiB", number(of(20))),
+        _ => format!("{:.1} GiB", of(30)),
+    }
+}
+
 pub fn duration(seconds: f64) -> String {
     match seconds {
         ..0.9995 => format!("{} ms", number(seconds * 1e3)),
@@ -35,9 +46,16 @@ pub fn counted(count: f64, noun: &str) -> String {
 }
 
 pub fn sparkline(values: &[u64]) -> String {
+    sparkline_of_range(values, 1)
+}
+
+/// A change of less than `least_range` does not get the whole height.
+pub fn sparkline_of_range(values: &[u64], least_range: u64) -> String {
     const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
     let (low, high) = (values.iter().min().unwrap_or(&0), values.iter().max().unwrap_or(&0));
-    let bar = |value: &u64| BARS[((value - low) as f64 / (high - low).max(1) as f64 * 7.0).round() as usize];
+    let bar = |value: &u64| {
+        BARS[((value - low) as f64 / (high - low).max(least_range).max(1) as f64 * 7.0).round() as usize]
+    };
     values.iter().step_by(values.len().div_ceil(16).max(1)).map(bar).collect()
 }
 
@@ -57,6 +75,10 @@ mod tests {
         assert_eq!(
             [0.0, 600.0, 4954.0, 999_700.0, 5e8].map(bytes),
             ["0 B", "600 B", "5 KB", "1 MB", "500 MB"]
+        );
+        assert_eq!(
+            [512, 51_200, (1 << 30) - 1, 18_146_236_826].map(binary_bytes),
+            ["512 B", "50 KiB", "1.0 GiB", "16.9 GiB"]
         );
         assert_eq!([0.0123, 41.2, 600.0, 9000.0].map(duration), ["12 ms", "41 s", "10 min", "2.5 h"]);
         assert_eq!(

@@ -3,6 +3,7 @@
 mod bins;
 mod floors;
 mod frame;
+mod gpu;
 mod history;
 mod ledger;
 mod rhythm;
@@ -17,6 +18,9 @@ use serde::Serialize;
 pub use self::bins::{Bin, Bins, PYTHON_CLASSES};
 pub use self::floors::{Level, Series};
 pub use self::frame::{Frame, Language, Origin};
+pub use self::gpu::{
+    Cache, Card, Device, DeviceUse, GpuBurst, GpuSampling, Gpus, Holder, Holding, Pool, Refusal, Totals,
+};
 pub use self::history::{History, Tally};
 pub use self::ledger::{Account, Counters, Gauge, Ledger, Limit, LimitSource, ProcessLedger, TypeGrowth};
 pub use self::rhythm::Rhythm;
@@ -33,8 +37,24 @@ pub enum MemoryKind {
     Shared,
     File,
     Gpu,
+    Pinned,
     Threads,
     Descriptors,
+}
+
+impl MemoryKind {
+    pub fn is_from_cuda(self) -> bool {
+        matches!(self, Self::Gpu | Self::Pinned)
+    }
+}
+
+/// Blocks that can take each other's place in a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Sort {
+    pub memory: MemoryKind,
+    pub pool: Option<Pool>,
+    /// `FOREIGN` where a release does not tell the size.
+    pub bin: Bin,
 }
 
 /// How a stack came to be blamed.
@@ -67,6 +87,7 @@ pub struct Observation {
     pub ledger: Ledger,
     /// `None` if the allocators' probes stayed on.
     pub sampling: Option<Sampling>,
+    pub gpus: Gpus,
     pub quality: Quality,
     pub notes: Vec<String>,
 }
@@ -91,14 +112,17 @@ pub struct ObservedProcess {
     pub since: f64,
     #[serde(rename = "ended_after_seconds")]
     pub until: Option<f64>,
-    /// The heap bytes that it has freed of blocks from before the attach, by size. `FOREIGN` counts blocks.
+    /// The bytes that it has freed of blocks from before the attach. `FOREIGN` counts blocks.
     #[serde(skip)]
-    pub old_frees: Vec<(Bin, Series)>,
+    pub old_frees: Vec<(Sort, Series)>,
 }
 
 pub struct ObservedStack {
     pub memory: MemoryKind,
     pub basis: Basis,
+    /// For GPU memory, where it is known.
+    pub device: Option<Device>,
+    pub pool: Option<Pool>,
     /// Innermost first.
     pub frames: Vec<Rc<Frame>>,
     pub tracks: Vec<Track>,
@@ -133,4 +157,7 @@ pub struct Quality {
     /// The share of the steps in which allocations were traced.
     pub probed_share: f64,
     pub bursts: u32,
+    /// The same for tensors and async blocks on a GPU, as a share of the time.
+    pub gpu_probed_share: f64,
+    pub gpu_bursts: u32,
 }

@@ -33,6 +33,7 @@ pub struct Burst {
 #[derive(Clone, Copy, Debug)]
 pub struct Survivor {
     pub burst: u32,
+    pub address: u64,
     pub born: Moment,
     /// When it was found to be gone.
     pub died: Option<f64>,

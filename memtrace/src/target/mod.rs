@@ -107,6 +107,12 @@ impl Target {
         RANK_VARIABLES.iter().find_map(|name| environment.get(OsStr::new(name))?.to_str()?.parse().ok())
     }
 
+    pub fn visible_gpus(&self) -> Option<String> {
+        Some(
+            self.proc.environ().ok()?.get(OsStr::new("CUDA_VISIBLE_DEVICES"))?.to_string_lossy().into_owned(),
+        )
+    }
+
     pub fn is_fork(&self) -> bool {
         self.proc.stat().is_ok_and(|stat| stat.flags & FORKED_WITHOUT_EXEC != 0)
     }

@@ -66,6 +66,31 @@ impl<'a> Axis<'a> {
         }
     }
 
+    /// Merges neighbours into their floor, so that points that come in clusters lie about evenly, but keeps `fewest`.
+    pub fn merge_crowded(&mut self, fewest: usize) {
+        let span = self.points.first().zip(self.points.last()).map_or(0.0, |(first, last)| last.x - first.x);
+        let merged = |halvings: i32| {
+            let (mut points, gap) = (self.points.clone(), span / (2 * fewest) as f64 / 2f64.powi(halvings));
+            points.dedup_by(|later, earlier| {
+                let is_near = later.x - earlier.x < gap;
+                earlier.buckets.end = if is_near { later.buckets.end } else { earlier.buckets.end };
+                is_near
+            });
+            points
+        };
+        if let Some(points) = (0..12).map(merged).find(|points| points.len() >= fewest) {
+            self.points = points;
+        }
+    }
+
+    /// For blocks that were followed only in these seconds.
+    pub fn keep_within(&mut self, seconds: Range<f64>) {
+        self.points.retain(|point| seconds.contains(&point.seconds));
+        // The last bucket may go on beyond them.
+        self.points.pop();
+        self.points.drain(..SETTLING_POINTS.min(self.points.len()));
+    }
+
     pub fn x(&self, moment: Moment) -> f64 {
         if self.by_steps { moment.step as f64 } else { moment.seconds }
     }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::site::shutdown_start;
-use crate::series::{Bin, Bins, Burst, Observation, ObservedStack, Rhythm, Survivor};
+use crate::series::{Bin, Bins, Burst, Observation, ObservedProcess, ObservedStack, Rhythm, Survivor};
 
 /// A stack's older survivors must mostly be there still. A few that seem to be may be look-alikes.
-const LEAST_SURVIVAL: f64 = 0.25;
+pub const LEAST_SURVIVAL: f64 = 0.25;
 /// A site has stopped if so many empty bursts since its last catch are this unlikely.
 const STOPPED_CHANCE: f64 = 0.02;
 const FEWEST_OCCURRENCES: usize = 3;
@@ -44,6 +44,21 @@ impl Sighting<'_> {
     }
 }
 
+/// What a process frees as it shuts down has lasted.
+pub fn is_alive(process: &ObservedProcess, survivor: &Survivor) -> bool {
+    let end = process.until.map_or(f64::INFINITY, |until| shutdown_start(process.since, until));
+    survivor.died.is_none_or(|died| died >= end)
+}
+
+/// By the numbers of the bursts that caught a site, and of all that could have.
+pub fn has_stopped(catches: &BTreeSet<u32>, looks: impl Iterator<Item = u32>) -> bool {
+    let (Some(first), Some(last)) = (catches.first(), catches.last()) else { return true };
+    let (until_last, empty): (Vec<_>, Vec<_>) =
+        looks.filter(|look| look >= first).partition(|look| look <= last);
+    let chance = catches.len() as f64 / (until_last.len() + 1) as f64;
+    (1.0 - chance).max(0.0).powi(empty.len() as i32) < STOPPED_CHANCE
+}
+
 pub struct Claims<'a, 'b> {
     pub observation: &'a Observation,
     pub bursts: &'a [Burst],
@@ -53,9 +68,7 @@ pub struct Claims<'a, 'b> {
 
 impl<'a> Claims<'a, '_> {
     fn is_alive(&self, sighting: &Sighting) -> bool {
-        let process = &self.observation.processes[sighting.process];
-        let end = process.until.map_or(f64::INFINITY, |until| shutdown_start(process.since, until));
-        sighting.survivor.died.is_none_or(|died| died >= end)
+        is_alive(&self.observation.processes[sighting.process], sighting.survivor)
     }
 
     /// The survivors that are still there, if the stack keeps its blocks for good.
@@ -164,11 +177,7 @@ impl<'a> Claims<'a, '_> {
     }
 
     fn has_stopped(&self, catches: &BTreeSet<u32>, bin: Bin) -> bool {
-        let (Some(first), Some(last)) = (catches.first(), catches.last()) else { return true };
-        let looks = self.bursts.iter().filter(|burst| burst.sees(bin) && burst.number >= *first);
-        let (until_last, empty): (Vec<_>, Vec<_>) = looks.partition(|burst| burst.number <= *last);
-        let chance = catches.len() as f64 / (until_last.len() + 1) as f64;
-        (1.0 - chance).max(0.0).powi(empty.len() as i32) < STOPPED_CHANCE
+        has_stopped(catches, self.bursts.iter().filter(|burst| burst.sees(bin)).map(|burst| burst.number))
     }
 
     /// The rhythm of one process's catches in one bin, and the rate that it implies for the job.

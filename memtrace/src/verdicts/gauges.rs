@@ -236,12 +236,17 @@ impl<'a> Gauges<'a> {
                 Basis::CopyFaults,
             );
         }
-        if let Some(rise) = self.rise(&[Gauge::File], LEAST_BYTES) {
+        // The driver may map pinned memory from its device file, and the kernel cannot drop that.
+        let pinned = explained(&[MemoryKind::Pinned]);
+        if let Some(rise) =
+            self.rise(&[Gauge::File], LEAST_BYTES).filter(|it| it.rate > OVERHEAD_FACTOR * pinned)
+        {
             add(self.judgement(Verdict::FileCache, MemoryKind::File, Gauge::File, &rise), Basis::Ledger);
         }
         // A rival of malloc keeps its blocks in mappings, and swap can hide any row.
         let rows = [Gauge::LiveHeap, Gauge::Mappings, Gauge::Shared, Gauge::Processes, Gauge::Swapped];
-        let named = explained(&[MemoryKind::Heap, MemoryKind::Mapping, MemoryKind::Shared]);
+        let named =
+            explained(&[MemoryKind::Heap, MemoryKind::Mapping, MemoryKind::Shared, MemoryKind::Pinned]);
         if let Some(rise) = self.rise(&rows, LEAST_BYTES).filter(|rise| rise.rate > OVERHEAD_FACTOR * named) {
             let row = rows
                 .into_iter()
@@ -278,7 +283,7 @@ impl<'a> Gauges<'a> {
         // One jump is something that was set up late.
         let largest_jump = curve[middle..].windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max);
         let growing = judgements.iter().filter(|it| it.is_growing() || it.needs_action());
-        let known: f64 = growing.map(|it| it.amount).sum();
+        let known: f64 = growing.filter(|it| it.memory != MemoryKind::Gpu).map(|it| it.amount).sum();
         if amount - largest_jump < LEAST_UNPROVEN_BYTES || known >= amount / 10.0 {
             return None;
         }

@@ -1,12 +1,13 @@
 //! What became of one site, or of one of the ledger's gauges.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use serde::Serialize;
 
 use super::axis::Stretch;
 use super::growth::{Growth, Test};
-use crate::series::{Basis, Frame, Level, MemoryKind, Observation, ObservedStack, Track};
+use crate::series::{Basis, Device, Frame, Level, MemoryKind, Observation, ObservedStack, Track};
 
 /// A process with less than this share of the largest one's has no part in a finding.
 const LEAST_SHARE: f64 = 0.05;
@@ -20,6 +21,7 @@ pub enum Verdict {
     Fragmentation,
     CopyOnWrite,
     FileCache,
+    PoolGrowth,
     Unexplained,
 }
 
@@ -41,6 +43,7 @@ pub enum Outcome {
 pub struct Judgement<'a> {
     pub outcome: Outcome,
     pub memory: MemoryKind,
+    pub device: Option<Device>,
     /// How its stacks were found.
     pub basis: Basis,
     /// Of the fastest-growing stack.
@@ -66,11 +69,17 @@ pub struct Judgement<'a> {
     /// Without tracks: the sizes that grow, each with its count.
     pub sizes: Vec<(u64, u64)>,
     pub is_across_arenas: bool,
+    /// It is about the reserve of PyTorch's cache, and whether that has expandable segments.
+    pub is_of_reserve: bool,
+    pub is_expandable: bool,
 }
 
 impl Verdict {
     pub fn needs_action(self) -> bool {
-        matches!(self, Self::Leak | Self::Fragmentation | Self::CopyOnWrite | Self::Unexplained)
+        matches!(
+            self,
+            Self::Leak | Self::Fragmentation | Self::CopyOnWrite | Self::PoolGrowth | Self::Unexplained
+        )
     }
 }
 
@@ -79,6 +88,7 @@ impl Judgement<'_> {
         Self {
             outcome,
             memory,
+            device: None,
             basis,
             frames: &[],
             stacks: Vec::new(),
@@ -96,6 +106,8 @@ impl Judgement<'_> {
             types: Vec::new(),
             sizes: Vec::new(),
             is_across_arenas: false,
+            is_of_reserve: false,
+            is_expandable: false,
         }
     }
 
@@ -124,6 +136,30 @@ impl Judgement<'_> {
             .iter()
             .filter(move |(_, share)| *share >= largest.min(largest * LEAST_SHARE))
             .map(|it| it.0)
+    }
+
+    pub fn share_of(&self, process: usize) -> f64 {
+        self.shares.iter().filter(|(index, _)| *index == process).map(|(_, share)| share).sum()
+    }
+
+    /// Adds another part of the same cause. The faster one gives the stack and the evidence.
+    pub(super) fn absorb(&mut self, mut other: Self) {
+        if other.bytes_rate > self.bytes_rate {
+            std::mem::swap(self, &mut other);
+        }
+        let weight = |it: &Self| if self.bytes_rate > 0.0 { it.bytes_rate } else { it.amount };
+        let own_part = weight(self) / (weight(self) + weight(&other)).max(f64::MIN_POSITIVE);
+        let processes: BTreeSet<usize> = self.shares.iter().chain(&other.shares).map(|it| it.0).collect();
+        let share = |process| own_part * self.share_of(process) + (1.0 - own_part) * other.share_of(process);
+        self.shares = processes.into_iter().map(|process| (process, share(process))).collect();
+        self.bytes_rate += other.bytes_rate;
+        self.blocks_rate += other.blocks_rate;
+        self.bytes_an_hour += other.bytes_an_hour;
+        self.amount += other.amount;
+        self.last = self.last + other.last;
+        other.stacks.retain(|stack| !self.stacks.iter().any(|own| std::ptr::eq(*own, *stack)));
+        self.stacks.append(&mut other.stacks);
+        self.tracks.append(&mut other.tracks);
     }
 
     pub(super) fn set_growth(&mut self, growth: &Growth, bytes: Stretch, observation: &Observation) {

@@ -3,6 +3,7 @@
 mod axis;
 mod claims;
 mod gauges;
+mod gpu;
 mod growth;
 mod judgement;
 mod outlook;
@@ -22,11 +23,12 @@ mod turnover;
 
 use self::axis::Axis;
 use self::gauges::Gauges;
+pub use self::gpu::{CacheCurves, device_forecast};
 pub use self::growth::{FEWEST_POINTS, Test};
 pub use self::judgement::{Judgement, Outcome, Verdict};
-pub use self::outlook::Outlook;
+pub use self::outlook::{Forecast, Outlook};
 use self::site::Judge;
-pub use self::sites::leading_frame;
+pub use self::sites::{backward_node, key as site_key, leading_frame};
 use crate::series::{Basis, MemoryKind, Observation};
 
 /// The chance that one watch calls any healthy site a leak.
@@ -44,17 +46,25 @@ pub struct Verdicts<'a> {
     pub judgements: Option<Vec<Judgement<'a>>>,
     /// Whether there were enough rounds of the ledger to judge it.
     pub covers_ledger: bool,
+    /// The same for the steps in which the GPU's pools were probed.
+    pub covers_gpus: bool,
     pub outlook: Option<Outlook>,
 }
 
 pub fn judge(observation: &Observation) -> Verdicts<'_> {
     let gauges = Gauges::new(observation);
-    let judgements = judge_all(observation, &gauges);
+    let (judgements, covers_gpus) = judge_all(observation, &gauges).unzip();
     let outlook = outlook::outlook(observation, &gauges, judgements.as_deref().unwrap_or_default());
-    Verdicts { judgements, covers_ledger: gauges.are_enough(), outlook }
+    Verdicts {
+        judgements,
+        covers_ledger: gauges.are_enough(),
+        covers_gpus: covers_gpus == Some(true),
+        outlook,
+    }
 }
 
-fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<Vec<Judgement<'a>>> {
+/// Also says whether that covers the GPUs.
+fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<(Vec<Judgement<'a>>, bool)> {
     let mut axis = Axis::new(&observation.timeline, observation.clock.is_some());
     let (late, sampling) = match &observation.sampling {
         Some(sampling) if sampling.came_late(observation.seconds) => (sampling.since, None),
@@ -68,14 +78,11 @@ fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<Ve
     // Clean file pages are the kernel's to drop, wherever they were mapped.
     let sites =
         sites::group(&observation.stacks).into_iter().filter(|site| site[0].memory != MemoryKind::File);
-    let (sites, hints): (Vec<_>, Vec<_>) = sites.partition(|site| site[0].basis == Basis::Blocks);
+    let (pooled, sites): (Vec<_>, Vec<_>) = sites.partition(|site| site[0].pool.is_some());
+    let (sites, hints): (Vec<_>, Vec<_>) = sites.into_iter().partition(|site| site[0].basis == Basis::Blocks);
     let (caught, hints): (Vec<_>, Vec<_>) =
         hints.into_iter().partition(|site| site[0].basis == Basis::Survivors);
-    // A curve that has never fallen is no sample of a walk, and gives chance no further try.
-    let tracks = sites.iter().flatten().flat_map(|stack| &stack.tracks);
-    let walks = tracks.filter(|track| track.history.series.has_fallen()).count();
-    let judge =
-        Judge { observation, axis: &axis, alpha: FALSE_ALARMS / (1 + walks) as f64, only_survivors: false };
+    let judge = Judge::of_sites(observation, &axis, &sites);
     let mut judgements: Vec<Judgement> = sites.iter().filter_map(|stacks| judge.site(stacks)).collect();
 
     judgements.sort_by(|a, b| b.bytes_rate.total_cmp(&a.bytes_rate));
@@ -88,13 +95,15 @@ fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<Ve
         judgement.outcome = Outcome::Bounded;
     }
     pools::confirm(&mut judgements, gauges);
+    let on_gpus = gpu::judge(observation, &pooled, gauges);
+    judgements.extend(on_gpus.judgements);
     for judgement in judgements.iter_mut().filter(|judgement| judgement.is_leak()) {
         if judgement.amount < LEAST_LEAK_BYTES || judgement.bytes_an_hour < LEAST_LEAK_BYTES_AN_HOUR {
             judgement.outcome = Outcome::Negligible;
         }
     }
     // Only the census could have shown that the heap does not grow.
-    if sampling.is_some() && !gauges.are_enough() && !judgements.iter().any(Judgement::is_leak) {
+    if sampling.is_some() && !gauges.are_enough() && !judgements.iter().any(Judgement::needs_action) {
         return None;
     }
     gauges.complete(&mut judgements, &judge, &hints);
@@ -105,11 +114,11 @@ fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<Ve
         let weight = |it: &Judgement| if it.needs_action() { it.bytes_rate } else { it.amount };
         b.needs_action().cmp(&a.needs_action()).then(weight(b).total_cmp(&weight(a)))
     });
-    Some(judgements)
+    Some((judgements, on_gpus.is_covered))
 }
 
 /// One line's large blocks are followed by their mappings and its small ones by bursts, but they are one leak.
-fn merge<'a>(judgements: &mut Vec<Judgement<'a>>, mut new: Judgement<'a>) {
+fn merge<'a>(judgements: &mut Vec<Judgement<'a>>, new: Judgement<'a>) {
     let is_twin = |it: &&mut Judgement| {
         it.is_leak()
             && new.is_leak()
@@ -117,15 +126,8 @@ fn merge<'a>(judgements: &mut Vec<Judgement<'a>>, mut new: Judgement<'a>) {
             && it.basis != new.basis
             && sites::key(it.frames) == sites::key(new.frames)
     };
-    let Some(twin) = judgements.iter_mut().find(is_twin) else { return judgements.push(new) };
-    if new.bytes_rate > twin.bytes_rate {
-        std::mem::swap(twin, &mut new);
+    match judgements.iter_mut().find(is_twin) {
+        Some(twin) => twin.absorb(new),
+        None => judgements.push(new),
     }
-    twin.bytes_rate += new.bytes_rate;
-    twin.blocks_rate += new.blocks_rate;
-    twin.bytes_an_hour += new.bytes_an_hour;
-    twin.amount += new.amount;
-    twin.last = twin.last + new.last;
-    twin.stacks.append(&mut new.stacks);
-    twin.tracks.append(&mut new.tracks);
 }

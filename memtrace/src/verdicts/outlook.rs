@@ -11,7 +11,7 @@ const STALLED_SHARE: f64 = 0.1;
 const MAJOR_FAULTS_A_SECOND: f64 = 50.0;
 const SHORTEST_LOOK_SECONDS: f64 = 2.0;
 /// Rates that agree perfectly still do not promise the future.
-const LEAST_MARGIN: f64 = 0.1;
+pub const LEAST_MARGIN: f64 = 0.1;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Outlook {

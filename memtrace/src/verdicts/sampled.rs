@@ -62,12 +62,15 @@ pub fn judge<'a>(
 fn subtract_followed(room: &mut Bins, judgement: &Judgement) {
     let sizes = || judgement.tracks.iter().flat_map(|track| track.history.sizes.iter());
     let all_bytes: f64 = sizes().map(|(bytes, count)| bytes as f64 * count as f64).sum();
-    match judgement.memory {
-        MemoryKind::Mapping => room[Bin::FOREIGN] -= judgement.bytes_rate,
-        MemoryKind::Heap => sizes().for_each(|(bytes, count)| {
+    if matches!(judgement.memory, MemoryKind::Mapping | MemoryKind::Pinned) {
+        room[Bin::FOREIGN] -= judgement.bytes_rate;
+    }
+    // Memory that is registered with CUDA may well come from the heap.
+    let allocator = judgement.frames.first().and_then(|frame| frame.function.as_deref());
+    if judgement.memory == MemoryKind::Heap || allocator.is_some_and(|name| name.contains("HostRegister")) {
+        for (bytes, count) in sizes() {
             room[Bin::of_chunk(bytes)] -= judgement.bytes_rate * bytes as f64 * count as f64 / all_bytes;
-        }),
-        _ => {}
+        }
     }
 }
 

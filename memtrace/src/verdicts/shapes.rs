@@ -2,6 +2,7 @@
 
 use super::axis::Stretch;
 use super::statistics::{median, robust_slope};
+use super::{Outcome, Verdict};
 
 /// A tooth or a warm-up builds up over at least this many points.
 const FEWEST_RISES: usize = 3;
@@ -85,6 +86,45 @@ pub fn plateau(curve: Stretch) -> Option<Plateau> {
     let is_level = robust_slope(&level.window_floors(16)) < gain / climb.span().max(level.span()) / 5.0;
     (rises.len() >= FEWEST_RISES && has_held && is_level && gain > 2.0 * noise)
         .then_some(Plateau { start, gain })
+}
+
+/// What a curve that is no leak has done.
+pub struct Shape {
+    pub outcome: Outcome,
+    /// The point from which it held.
+    pub start: usize,
+    pub amount: f64,
+    pub period: Option<f64>,
+    /// Zero unless it is undecided.
+    pub rate: f64,
+}
+
+impl Shape {
+    pub fn of(whole: Stretch) -> Self {
+        let harmless = |verdict, start, amount, period| Self {
+            outcome: Outcome::Verdict(verdict),
+            start,
+            amount,
+            period,
+            rate: 0.0,
+        };
+        if let Some(sawtooth) = sawtooth(whole) {
+            return harmless(Verdict::Sawtooth, 0, sawtooth.height, sawtooth.period);
+        } else if let Some(plateau) = plateau(whole) {
+            return harmless(Verdict::LevelledOff, plateau.start, plateau.gain, None);
+        }
+        let (start, late_gain) = (whole.len() / 2, late_gain(whole));
+        // One jump is something that was set up late.
+        let rises = whole.y[..whole.len()].windows(2).filter(|pair| pair[1] - pair[0] > late_gain / 1000.0);
+        let amount = if rises.count() > 1 { late_gain } else { 0.0 };
+        Self {
+            outcome: Outcome::Undecided,
+            start,
+            amount,
+            period: None,
+            rate: amount / whole.from(start).span(),
+        }
+    }
 }
 
 /// The distance between events that come regularly.

@@ -2,8 +2,9 @@
 
 use super::axis::{Axis, Curve, Point, Stretch};
 use super::growth::{self, FEWEST_POINTS, Growth};
+use super::shapes::Shape;
 use super::statistics::p_mean_is_positive;
-use super::{Judgement, LEAST_NOTABLE_BYTES, Outcome, Verdict, shapes};
+use super::{FALSE_ALARMS, Judgement, LEAST_NOTABLE_BYTES, Outcome, Verdict, shapes};
 use crate::series::{Level, MemoryKind, Observation, ObservedStack, Series, Track};
 
 /// A process may spend this long on freeing everything before it ends.
@@ -31,7 +32,14 @@ fn over<'c>(points: &'c [Point], y: &'c [f64]) -> Stretch<'c> {
     Stretch { points, y }
 }
 
-impl<'a> Judge<'a, '_> {
+impl<'a, 'b> Judge<'a, 'b> {
+    pub fn of_sites(observation: &'a Observation, axis: &'b Axis<'a>, sites: &[Vec<&ObservedStack>]) -> Self {
+        // A curve that has never fallen is no sample of a walk, and gives chance no further try.
+        let tracks = sites.iter().flatten().flat_map(|stack| &stack.tracks);
+        let walks = tracks.filter(|track| track.history.series.has_fallen()).count();
+        Self { observation, axis, alpha: FALSE_ALARMS / (1 + walks) as f64, only_survivors: false }
+    }
+
     fn curve(&self, tracks: &[&Track]) -> Curve {
         self.axis.curve(tracks.iter().map(|track| &track.history.series))
     }
@@ -159,20 +167,8 @@ impl<'a> Judge<'a, '_> {
     }
 
     fn no_leak(&self, stacks: &[&'a ObservedStack], whole: Stretch) -> Option<Judgement<'a>> {
-        let middle = whole.len() / 2;
-        let late_gain = shapes::late_gain(whole);
-        let (outcome, start, amount, period) = if let Some(sawtooth) = shapes::sawtooth(whole) {
-            (Outcome::Verdict(Verdict::Sawtooth), 0, sawtooth.height, sawtooth.period)
-        } else if let Some(plateau) = shapes::plateau(whole) {
-            (Outcome::Verdict(Verdict::LevelledOff), plateau.start, plateau.gain, None)
-        } else {
-            // One jump is something that was set up late.
-            let rises =
-                whole.y[..whole.len()].windows(2).filter(|pair| pair[1] - pair[0] > late_gain / 1000.0);
-            (Outcome::Undecided, middle, if rises.count() > 1 { late_gain } else { 0.0 }, None)
-        };
+        let Shape { outcome, start, amount, period, rate: bytes_rate } = Shape::of(whole);
         let range = |y: &[f64]| over(whole.points, y).highest() - y[0];
-        let bytes_rate = if outcome == Outcome::Undecided { amount / whole.from(middle).span() } else { 0.0 };
         (amount >= LEAST_NOTABLE_BYTES).then(|| Judgement {
             amount,
             bytes_rate,
@@ -209,6 +205,7 @@ impl<'a> Judge<'a, '_> {
         let floors = over(points, &curve.bytes).window_floors(REPORTED_FLOORS);
         Judgement {
             frames: &fastest.frames,
+            device: fastest.device,
             stacks: weighed.iter().map(|(stack, _)| *stack).collect(),
             shares: shares.iter().map(|(process, share)| (*process, share / all_shares)).collect(),
             tracks: growing,

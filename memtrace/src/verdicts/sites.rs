@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use crate::series::{Basis, Frame, Language, MemoryKind, ObservedStack, Origin};
+use crate::series::{Frame, Language, ObservedStack, Origin};
 
 /// The frame that a user would want to see first.
 pub fn leading_frame(frames: &[impl Borrow<Frame>]) -> Option<usize> {
@@ -25,7 +25,18 @@ pub fn leading_frame(frames: &[impl Borrow<Frame>]) -> Option<usize> {
         })
         .or_else(|| innermost(Language::Native, Some(Origin::User)))
         .or_else(|| innermost(Language::Python, None))
+        .or_else(|| frames.iter().position(|frame| backward_node(frame.borrow()).is_some()))
         .or_else(|| innermost(Language::Native, Some(Origin::Package)))
+}
+
+/// The node of the autograd graph that a frame runs, such as `MulBackward0`. It stands in for a line on
+/// the engine's own threads, which have no Python frames.
+pub fn backward_node(frame: &Frame) -> Option<&str> {
+    let class = frame.function.as_deref()?.strip_suffix("::apply")?;
+    let node = class.strip_prefix("torch::autograd::")?;
+    let custom = node.strip_prefix("CppNode<").and_then(|node| node.strip_suffix('>'));
+    let is_forward = node.starts_with("Function<");
+    (!is_forward).then(|| custom.unwrap_or(node).trim().rsplit("::").next())?
 }
 
 /// A source line, or an instruction where there is no debug information.
@@ -42,6 +53,9 @@ pub fn key(frames: &[Rc<Frame>]) -> Vec<Line<'_>> {
     let Some(leading) = leading_frame(frames) else {
         return frames.iter().map(|frame| line(frame)).collect();
     };
+    if let Some(node) = backward_node(&frames[leading]) {
+        return vec![(Some(node), None)];
+    }
     // Native programs allocate through wrappers of their own, so the caller tells their causes apart.
     let depth = if frames[leading].language == Language::Native { 2 } else { 1 };
     let own = frames[leading..].iter().filter(|frame| frame.origin == frames[leading].origin);
@@ -58,11 +72,18 @@ pub fn is_bounded(frames: &[Rc<Frame>]) -> bool {
 
 /// Each site's stacks, in the order in which the sites first appear.
 pub fn group(stacks: &[ObservedStack]) -> Vec<Vec<&ObservedStack>> {
-    let mut numbers: FxHashMap<(MemoryKind, Basis, bool, Vec<Line>), usize> = FxHashMap::default();
+    let mut numbers: FxHashMap<_, usize> = FxHashMap::default();
     let mut sites: Vec<Vec<&ObservedStack>> = Vec::new();
     for stack in stacks {
         let number = *numbers
-            .entry((stack.memory, stack.basis, is_bounded(&stack.frames), key(&stack.frames)))
+            .entry((
+                stack.memory,
+                stack.basis,
+                stack.device,
+                stack.pool,
+                is_bounded(&stack.frames),
+                key(&stack.frames),
+            ))
             .or_insert(sites.len());
         if number == sites.len() {
             sites.push(Vec::new());

@@ -8,8 +8,8 @@ use rand_distr::StandardNormal;
 
 use super::*;
 use crate::series::{
-    Account, Bin, Frame, Gauge, History, Ledger, Level, Limit, LimitSource, Moment, ObservedProcess,
-    ObservedStack, Quality, Sample, Series, Timeline, Track,
+    Account, Bin, Frame, Gauge, Gpus, History, Ledger, Level, Limit, LimitSource, Moment, ObservedProcess,
+    ObservedStack, Quality, Sample, Series, Sort, Timeline, Track,
 };
 
 pub const STEP_SECONDS: f64 = 0.05;
@@ -38,6 +38,7 @@ impl Watch {
             stacks: Vec::new(),
             ledger: Ledger::default(),
             sampling: None,
+            gpus: Gpus::default(),
             quality: Quality::default(),
             notes: Vec::new(),
         };
@@ -65,6 +66,8 @@ impl Watch {
         self.observation.stacks.push(ObservedStack {
             memory: MemoryKind::Heap,
             basis: Basis::Blocks,
+            device: None,
+            pool: None,
             frames: vec![Rc::new(Frame::python("main", "/job/train.py", Some(line)))],
             tracks: vec![Track {
                 process: 0,
@@ -104,7 +107,8 @@ impl Watch {
 
     fn free_old_blocks(&mut self, block_bytes: u64, bytes_at: impl FnMut(f64) -> f64) {
         let series: Series = self.history(block_bytes, bytes_at).series;
-        self.observation.processes[0].old_frees.push((Bin::of_request(block_bytes), series));
+        let sort = Sort { memory: MemoryKind::Heap, pool: None, bin: Bin::of_request(block_bytes) };
+        self.observation.processes[0].old_frees.push((sort, series));
     }
 
     pub fn outcomes(&self) -> Vec<(u32, Outcome)> {

@@ -50,6 +50,7 @@ fn play(site: &mut Site, bursts: &[Burst], levels: &mut [f64]) -> Vec<Survivor> 
         live.push_back((new, burst.map(|_| survivors.len())));
         survivors.extend(burst.map(|burst| Survivor {
             burst: burst.number,
+            address: 0,
             born: moment(step),
             died: None,
             asked_bytes: new as u64,
@@ -87,6 +88,8 @@ fn outcomes(mut sites: Vec<Site>, rng: &mut ChaCha8Rng) -> Vec<(Option<u32>, Out
         watch.observation.stacks.push(ObservedStack {
             memory: MemoryKind::Heap,
             basis: Basis::Survivors,
+            device: None,
+            pool: None,
             frames: vec![Rc::new(Frame::python("main", "/job/train.py", Some(line)))],
             tracks: vec![Track { survivors, ..Track::default() }],
         });

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::gauges::Gauges;
 use super::site::Judge;
 use super::{Judgement, Outcome};
-use crate::series::{Basis, Bin, Gauge, MemoryKind, Track};
+use crate::series::{Basis, Bin, Gauge, MemoryKind, Pool, Sort, Track};
 
 /// Turnover that covers less of a growth than this is ignored, and so is growth beyond it.
 const MARGIN: f64 = 0.1;
@@ -18,19 +18,20 @@ const SLACK: f64 = 1.25;
 pub fn discount(judgements: &mut [Judgement], judge: &Judge, gauges: &Gauges) {
     let mut old_frees = OldFrees::new(judge);
     let mut unclaimed_growth = gauges.rate(&[Gauge::Unreclaimable]);
+    let has_frees = |memory: MemoryKind| memory == MemoryKind::Heap || memory.is_from_cuda();
     for judgement in judgements
         .iter_mut()
-        .filter(|it| it.memory == MemoryKind::Heap && it.basis == Basis::Blocks && it.is_growing())
+        .filter(|it| has_frees(it.memory) && it.basis == Basis::Blocks && it.is_growing())
     {
+        let sort = Sort { memory: judgement.memory, pool: judgement.stacks[0].pool, bin: Bin::FOREIGN };
         let rate = |track: &Track| judge.late_rate(track.process, &track.history.series);
         let rates: Vec<(&Track, f64)> = judgement.tracks.iter().map(|track| (*track, rate(track))).collect();
         let growth: f64 = rates.iter().map(|(_, rate)| rate).sum();
-        let mut covered = if growth > 0.0 { old_frees.claim(&rates) / growth } else { 0.0 };
+        let mut covered = if growth > 0.0 { old_frees.claim(&rates, sort) / growth } else { 0.0 };
         // Where sizes are unknown, the counts must match and the job must not be growing by this much.
-        if gauges.are_enough()
-            && judgement.bytes_rate > 2.0 * unclaimed_growth
-            && old_frees.claim_by_count(judgement)
-        {
+        let may_go_by_count = sort.memory.is_from_cuda()
+            || (gauges.are_enough() && judgement.bytes_rate > 2.0 * unclaimed_growth);
+        if may_go_by_count && old_frees.claim_by_count(judgement, sort) {
             covered = 1.0;
         }
         if covered >= 1.0 - MARGIN {
@@ -40,12 +41,12 @@ pub fn discount(judgements: &mut [Judgement], judge: &Judge, gauges: &Gauges) {
         if covered > MARGIN {
             judgement.scale(1.0 - covered);
         }
-        unclaimed_growth -= judgement.bytes_rate;
+        unclaimed_growth -= if sort.memory == MemoryKind::Gpu { 0.0 } else { judgement.bytes_rate };
     }
 }
 
 /// For each process and size class, the rate at which old blocks were freed and that no site has claimed.
-struct OldFrees(BTreeMap<(usize, Bin), f64>);
+struct OldFrees(BTreeMap<(usize, Sort), f64>);
 
 impl OldFrees {
     fn new(judge: &Judge) -> Self {
@@ -55,14 +56,14 @@ impl OldFrees {
                 process
                     .old_frees
                     .iter()
-                    .map(|(class, series)| ((index, *class), judge.late_rate(index, series))),
+                    .map(|(sort, series)| ((index, *sort), judge.late_rate(index, series))),
             );
         }
         Self(rates)
     }
 
-    fn claim_by_count(&mut self, judgement: &Judgement) -> bool {
-        let keys: Vec<_> = judgement.processes().map(|process| (process, Bin::FOREIGN)).collect();
+    fn claim_by_count(&mut self, judgement: &Judgement, sort: Sort) -> bool {
+        let keys: Vec<_> = judgement.processes().map(|process| (process, sort)).collect();
         let left: f64 = keys.iter().filter_map(|key| self.0.get(key)).sum();
         let is_covered = judgement.blocks_rate > 0.0 && left >= (1.0 - MARGIN) * judgement.blocks_rate;
         for key in keys.into_iter().filter(|_| is_covered) {
@@ -72,22 +73,29 @@ impl OldFrees {
     }
 
     /// Claims old frees for tracks that grow at the given rates, and returns how much they cover.
-    fn claim(&mut self, tracks: &[(&Track, f64)]) -> f64 {
-        let mut needs: BTreeMap<(usize, Bin), f64> = BTreeMap::new();
+    fn claim(&mut self, tracks: &[(&Track, f64)], sort: Sort) -> f64 {
+        let mut needs: BTreeMap<(usize, Sort), f64> = BTreeMap::new();
         for (track, rate) in tracks {
             let sizes = &track.history.sizes;
             let total: f64 = sizes.iter().map(|(bytes, count)| bytes as f64 * count as f64).sum();
             for (bytes, count) in sizes.iter().filter(|(bytes, _)| *bytes > 0) {
                 let share = bytes as f64 * count as f64 / total;
-                *needs.entry((track.process, Bin::of_request(bytes))).or_default() += rate.max(0.0) * share;
+                let bin = if matches!(sort.pool, Some(Pool::Tensors(_))) {
+                    Bin::of_chunk(bytes)
+                } else {
+                    Bin::of_request(bytes)
+                };
+                *needs.entry((track.process, Sort { bin, ..sort })).or_default() += rate.max(0.0) * share;
             }
         }
         let mut covered = 0.0;
-        for ((process, class), need) in needs {
+        for ((process, sort), need) in needs {
             let mut found = 0.0;
             // Aligned and mapped chunks are a little larger than their requests imply.
-            for class in [class, Bin(class.0 + 1), Bin(class.0 + 2)] {
-                if let Some(left) = self.0.get_mut(&(process, class)).filter(|left| **left > 0.0) {
+            for bin in (sort.bin.0..).take(if sort.memory == MemoryKind::Heap { 3 } else { 1 }).map(Bin) {
+                if let Some(left) =
+                    self.0.get_mut(&(process, Sort { bin, ..sort })).filter(|left| **left > 0.0)
+                {
                     let taken = left.min((need - found).max(0.0));
                     found += *left;
                     *left -= taken;

@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, channel};
 
 use tempfile::TempDir;
 
-use super::{PATIENCE, source};
+use super::{PATIENCE, source, wait_until};
 
 /// Optimised and without frame pointers, as real libraries are; but every call is really made.
 const FLAGS: [&str; 7] = [
@@ -99,13 +99,26 @@ impl Job {
         bytes
     }
 
-    /// The code of its C library, in which probes show as breakpoints.
-    pub fn libc_code(&self) -> Vec<u8> {
+    /// The code of a library, in which probes show as breakpoints, and its offset in the file.
+    fn code_of(&self, library: &str) -> (Vec<u8>, u64) {
         let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap();
-        let line = maps.lines().find(|line| line.contains("r-xp") && line.contains("/libc.so")).unwrap();
-        let mut ends = line.split(['-', ' ']).map(|end| u64::from_str_radix(end, 16).unwrap());
-        let (start, end) = (ends.next().unwrap(), ends.next().unwrap());
-        self.read_memory(start, (end - start) as usize)
+        let line = maps.lines().find(|line| line.contains("r-xp") && line.contains(library)).unwrap();
+        let field = |index| {
+            u64::from_str_radix(line.replace("r-xp ", "").split(['-', ' ']).nth(index).unwrap(), 16).unwrap()
+        };
+        (self.read_memory(field(0), (field(1) - field(0)) as usize), field(2))
+    }
+
+    pub fn libc_code(&self) -> Vec<u8> {
+        self.code_of("/libc.so").0
+    }
+
+    pub fn wait_for_breakpoints(&self, library: &str) {
+        let (path, file) = (std::fs::canonicalize(library).unwrap(), std::fs::read(library).unwrap());
+        wait_until("the library is probed", || {
+            let (code, offset) = self.code_of(path.to_str().unwrap());
+            code.iter().zip(&file[offset as usize..]).any(|(running, stored)| running != stored)
+        });
     }
 }
 

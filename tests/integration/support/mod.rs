@@ -1,5 +1,6 @@
 //! Builds and starts jobs, and runs memtrace on them.
 
+mod cuda;
 mod job;
 mod tracer;
 
@@ -9,6 +10,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+pub use self::cuda::{Doubles, python_job, real, trace_cuda_malloc, trace_late_loader};
 pub use self::job::{Job, Program};
 pub use self::tracer::{Outcome, Tracer, frames, has_function};
 

@@ -1,5 +1,6 @@
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use serde_json::Value;
@@ -24,8 +25,13 @@ pub struct Outcome {
 impl Tracer {
     /// Every probe stays on, unless the flags give a budget.
     pub fn attach(job: &Job, flags: &[&str]) -> Self {
+        Self::attach_with(job, flags, &[])
+    }
+
+    pub fn attach_with(job: &Job, flags: &[&str], variables: &[(&str, &Path)]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let mut command = memtrace();
+        command.envs(variables.iter().copied());
         command.args(["attach", &job.pid().to_string()]).args(flags);
         if !flags.contains(&"--overhead") {
             command.args(["--overhead", "full"]);
@@ -42,10 +48,16 @@ impl Tracer {
         let mut child =
             command.stdout(std::fs::File::create(folder.path().join("text")).unwrap()).spawn().unwrap();
         let mut tracer = Self { stderr: BufReader::new(child.stderr.take().unwrap()), child, folder };
-        let mut line = String::new();
-        tracer.stderr.read_line(&mut line).unwrap();
+        let line = tracer.next_line();
         assert!(line.contains("watching"), "{line}");
         tracer
+    }
+
+    /// Of its stderr.
+    pub fn next_line(&mut self) -> String {
+        let mut line = String::new();
+        self.stderr.read_line(&mut line).unwrap();
+        line
     }
 
     /// Lets a waiting job go, and returns the report at the end of the watch.

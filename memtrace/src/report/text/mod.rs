@@ -1,12 +1,13 @@
 //! The report for people.
 
+mod gpu;
 mod job;
 mod stack;
 
 use console::Style;
 
 use super::units::{bytes, counted, duration, inert, number, sparkline};
-use super::{Distribution, Finding, OtherGrowth, Reason, Report, Steps};
+use super::{Distribution, Finding, OtherGrowth, Place, Reason, Report, Steps};
 use crate::series::{Basis, MemoryKind, Quality};
 use crate::verdicts::{FEWEST_POINTS, FEWEST_SECONDS, FEWEST_STEPS, Verdict};
 
@@ -26,15 +27,25 @@ struct Page<'a> {
     text: String,
 }
 
+/// Only the requests for which there was no memory.
+pub fn render_refusals(report: &Report, options: Options) -> String {
+    let mut page = Page { report, options, text: String::new() };
+    page.refusals();
+    page.text
+}
+
 pub fn render(report: &Report, options: Options) -> String {
     let mut page = Page { report, options, text: String::new() };
+    page.refusals();
     page.sum();
     page.headline();
     let of = |verdict| report.findings.iter().filter(|it| it.verdict == verdict).collect::<Vec<_>>();
     let with = |reason| report.other_growth.iter().filter(|it| it.reason == reason).collect::<Vec<_>>();
-    let serious: Vec<&Finding> = report.findings.iter().filter(|it| it.verdict.needs_action()).collect();
-    page.list(&serious, MOST_LEAKS, Page::growing);
+    let serious = report.findings.iter().filter(|it| it.verdict.needs_action());
+    let causes = with_twins(serious);
+    page.list(&causes.iter().collect::<Vec<_>>(), MOST_LEAKS, |page, findings| page.cause(findings));
     page.limit();
+    page.devices();
     page.list(&of(Verdict::FileCache), 1, Page::harmless);
     page.list(&with(Reason::Undecided), MOST_OF_A_KIND, Page::other_growth);
     page.list(&of(Verdict::LevelledOff), MOST_OF_A_KIND, Page::harmless);
@@ -45,6 +56,25 @@ pub fn render(report: &Report, options: Options) -> String {
     page.outstanding();
     page.footer();
     page.text
+}
+
+/// Each finding with those of the same cause on other devices.
+fn with_twins<'a>(findings: impl Iterator<Item = &'a Finding>) -> Vec<Vec<&'a Finding>> {
+    let mut causes: Vec<Vec<&Finding>> = Vec::new();
+    for finding in findings {
+        let is_its = |cause: &&mut Vec<&Finding>| {
+            let on_other_device =
+                |it: &&Finding| it.place.device.is_some() && it.place.device != finding.place.device;
+            finding.place.device.is_some()
+                && cause.iter().all(on_other_device)
+                && (cause[0].verdict, &cause[0].site) == (finding.verdict, &finding.site)
+        };
+        match causes.iter_mut().find(is_its) {
+            Some(cause) => cause.push(finding),
+            None => causes.push(vec![finding]),
+        }
+    }
+    causes
 }
 
 impl Page<'_> {
@@ -88,7 +118,11 @@ impl Page<'_> {
             );
         } else if report.needs_action() || report.limit.as_ref().is_some_and(|limit| limit.crawling) {
             // The findings themselves are the headline.
-        } else if is_undecided || report.quality.lost_events > 0 || self.grew_unjudged() {
+        } else if is_undecided
+            || report.quality.lost_events > 0
+            || self.grew_unjudged()
+            || !report.covers_gpus
+        {
             self.line(Style::new().yellow(), &format!("No leak proven in {watched}, but see below."));
         } else {
             self.line(Style::new().green(), &format!("No leak: nothing kept growing in {watched}."));
@@ -104,11 +138,20 @@ impl Page<'_> {
         }
     }
 
+    fn cause(&mut self, findings: &[&Finding]) {
+        self.growing(findings[0]);
+        let twins =
+            findings[1..].iter().map(|it| format!("{} (+{})", memory(it.place), bytes(it.bytes_per_step)));
+        if findings.len() > 1 {
+            self.plain(&format!("  Also on {}.", twins.collect::<Vec<_>>().join(", ")));
+        }
+    }
+
     fn growing(&mut self, finding: &Finding) {
         let (unit, evidence) = (self.unit(), &finding.evidence);
         let amount = |steps: f64| match finding.count_per_step * steps {
-            count if finding.memory == MemoryKind::Threads => counted(count, "thread"),
-            count if finding.memory == MemoryKind::Descriptors => counted(count, "open descriptor"),
+            count if finding.place.memory == MemoryKind::Threads => counted(count, "thread"),
+            count if finding.place.memory == MemoryKind::Descriptors => counted(count, "open descriptor"),
             ..0.001 => bytes(finding.bytes_per_step * steps),
             blocks => format!("{} and {}", bytes(finding.bytes_per_step * steps), counted(blocks, "block")),
         };
@@ -120,15 +163,16 @@ impl Page<'_> {
         let label = match finding.verdict {
             Verdict::Fragmentation => "FRAGMENTATION",
             Verdict::CopyOnWrite => "COPY-ON-WRITE",
+            Verdict::PoolGrowth => "POOL GROWTH",
             Verdict::Unexplained => "UNEXPLAINED",
             _ => "LEAK",
         };
-        let size = match (finding.verdict, finding.memory) {
+        let size = match (finding.verdict, finding.place.memory) {
             (_, MemoryKind::Threads | MemoryKind::Descriptors) => String::new(),
             (Verdict::Fragmentation | Verdict::CopyOnWrite, _) => {
                 format!(" ({} an hour)", bytes(finding.bytes_per_hour))
             }
-            (_, kind) => format!(" ({} an hour), {}", bytes(finding.bytes_per_hour), memory(kind)),
+            _ => format!(" ({} an hour), {}", bytes(finding.bytes_per_hour), memory(finding.place)),
         };
         let (whose, curve) = (self.processes(&finding.pids), sparkline(&evidence.floors));
         self.line(Style::new().red().bold(), &format!("{label}  +{rate}{size}, {whose} {curve} over {held}"));
@@ -137,7 +181,7 @@ impl Page<'_> {
     }
 
     fn details(&mut self, finding: &Finding) {
-        let explanation = match (finding.verdict, finding.evidence.basis, finding.memory) {
+        let explanation = match (finding.verdict, finding.evidence.basis, finding.place.memory) {
             (Verdict::Fragmentation, ..) if self.report.has_leak() => {
                 "The heap's free space grows far faster than its live blocks. A leak may pin it: mend that first."
             }
@@ -147,7 +191,10 @@ impl Page<'_> {
                 "No line keeps new blocks: older ones may be filling up."
             }
             (Verdict::Unexplained, ..) => "No traced call or page fault goes with this growth.",
-            (_, Basis::Ledger, MemoryKind::Python) => NOT_CAUGHT,
+            (Verdict::PoolGrowth, ..) => {
+                "PyTorch's cache reserves ever more, and its tensors do not grow with it. This is no leak."
+            }
+            (_, Basis::Ledger, MemoryKind::Python | MemoryKind::Gpu) => NOT_CAUGHT,
             (_, Basis::FreshFaults, _) => "This line writes to new pages. Their allocator cannot be traced.",
             (_, Basis::PoolFaults, _) => {
                 "A likely line: it opens new pools. This build's small objects cannot be traced."
@@ -170,7 +217,7 @@ impl Page<'_> {
     }
 
     fn harmless(&mut self, finding: &Finding) {
-        let (site, unit) = (site(finding.site.as_deref(), finding.memory), self.unit());
+        let (site, unit) = (site(finding.site.as_deref(), finding.place), self.unit());
         let evidence = &finding.evidence;
         let line = if finding.verdict == Verdict::FileCache {
             format!(
@@ -194,7 +241,7 @@ impl Page<'_> {
 
     fn other_growth(&mut self, growth: &OtherGrowth) {
         let is_of_job = growth.evidence.basis == Basis::Ledger;
-        let site = site(if is_of_job { Some("the job") } else { growth.site.as_deref() }, growth.memory);
+        let site = site(if is_of_job { Some("the job") } else { growth.site.as_deref() }, growth.place);
         let (gain, curve) = (bytes(growth.evidence.change_bytes as f64), sparkline(&growth.evidence.floors));
         let (style, line) = match growth.reason {
             Reason::Undecided if let Some(sizes) = growth.block_sizes.as_ref().filter(|_| is_of_job) => {
@@ -234,14 +281,15 @@ impl Page<'_> {
     fn outstanding(&mut self) {
         for stack in self.report.outstanding.iter().flatten() {
             let (size, blocks) = (bytes(stack.bytes as f64), counted(stack.blocks as f64, "block"));
-            self.plain(&format!("Outstanding: {size} in {blocks}, {}", memory(stack.memory)));
+            self.plain(&format!("Outstanding: {size} in {blocks}, {}", memory(stack.place)));
             self.stack(&stack.frames);
         }
     }
 
     fn footer(&mut self) {
         let report = self.report;
-        let Quality { estimated_overhead, probed_share, bursts, .. } = report.quality;
+        let Quality { estimated_overhead, probed_share, bursts, gpu_probed_share, gpu_bursts, .. } =
+            report.quality;
         let (slowdown, share) = (number(100.0 * estimated_overhead), number(100.0 * probed_share));
         let mut sentences = Vec::new();
         sentences.extend(report.needs_action().then(|| format!("Watched {}.", self.watched())));
@@ -250,9 +298,15 @@ impl Page<'_> {
             sentences.push(format!(
                 "Probed {share}% of the {unit}s ({bursts}), which slowed the job by about {slowdown}%."
             ));
-        } else if report.needs_action() {
-            sentences
-                .push(format!("Every allocation was probed, which slowed the job by about {slowdown}%."));
+        } else if report.needs_action() || gpu_bursts > 0 {
+            let what = if gpu_bursts > 0 { "Every allocation on the host" } else { "Every allocation" };
+            sentences.push(format!("{what} was probed, which slowed the job by about {slowdown}%."));
+        }
+        if gpu_bursts > 0 {
+            let (share, bursts) = (number(100.0 * gpu_probed_share), counted(gpu_bursts.into(), "burst"));
+            sentences.push(format!("That includes the GPU's tensors, for {share}% of the time ({bursts})."));
+        } else if report.is_sampled && !report.devices.is_empty() {
+            sentences.push("That includes every block on the GPU.".into());
         }
         if !sentences.is_empty() {
             self.line(Style::new().dim(), &sentences.join(" "));
@@ -272,22 +326,25 @@ fn blocks_of(sizes: &Distribution) -> String {
     }
 }
 
-fn site(site: Option<&str>, kind: MemoryKind) -> String {
-    let site = site.unwrap_or("an unknown stack");
-    if kind == MemoryKind::Heap { site.to_owned() } else { format!("{site} ({})", memory(kind)) }
+fn site(site: Option<&str>, place: Place) -> String {
+    let site =
+        if place.is_reserve { "the reserve of PyTorch's cache" } else { site.unwrap_or("an unknown stack") };
+    if place.memory == MemoryKind::Heap { site.to_owned() } else { format!("{site} ({})", memory(place)) }
 }
 
-fn memory(kind: MemoryKind) -> &'static str {
-    match kind {
+fn memory(place: Place) -> String {
+    let name = match place.memory {
         MemoryKind::Heap => "heap",
         MemoryKind::Python => "Python objects",
         MemoryKind::Mapping => "mappings",
         MemoryKind::Shared => "shared memory",
         MemoryKind::File => "mapped files",
-        MemoryKind::Gpu => "GPU",
+        MemoryKind::Gpu => return gpu::device_name(place.device.flatten()),
+        MemoryKind::Pinned => "pinned memory",
         MemoryKind::Threads => "threads",
         MemoryKind::Descriptors => "descriptors",
-    }
+    };
+    name.into()
 }
 
 #[cfg(test)]

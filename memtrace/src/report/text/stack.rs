@@ -5,7 +5,7 @@ use console::Style;
 use super::Page;
 use crate::report::fold;
 use crate::series::{Frame, Language, Origin};
-use crate::verdicts::leading_frame;
+use crate::verdicts::{backward_node, leading_frame};
 
 const MOST_CALLERS: usize = 3;
 const LONGEST_SOURCE: usize = 100;
@@ -54,6 +54,7 @@ impl Page<'_> {
 
 fn located(frame: &Frame) -> String {
     match (frame.line, &frame.module) {
+        _ if let Some(node) = backward_node(frame) => format!("{node}, in the backward pass"),
         (Some(_), _) => format!("{} in {}", fold::place(frame), fold::name(frame)),
         (None, Some(module)) if frame.function.is_some() => format!("{} in {module}", fold::name(frame)),
         _ => fold::name(frame),

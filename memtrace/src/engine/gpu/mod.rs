@@ -1,0 +1,119 @@
+//! Follows the job's GPU and pinned memory. `docs/gpu.md` says what is seen, and what is not.
+
+mod bursts;
+mod cache;
+mod calls;
+mod choices;
+mod process;
+mod refusals;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+pub use self::bursts::GpuBursts;
+pub use self::calls::pool_of;
+use self::process::GpuProcess;
+use self::refusals::Refusals;
+use super::Engine;
+use crate::blocks::Owner;
+use crate::ledger::cards::CardWatch;
+use crate::probes::meter::Meter;
+use crate::series::{DeviceUse, Gpus, Refusal, Survivor};
+use crate::target::Pid;
+
+/// How long a report waits for NVML's first answer.
+const CARD_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Gpu {
+    pub bursts: GpuBursts,
+    /// Those that have made a CUDA call, by their index in the watch.
+    processes: BTreeMap<usize, GpuProcess>,
+    refusals: Refusals,
+    /// From the first such call on.
+    cards: Option<CardWatch>,
+}
+
+impl Gpu {
+    pub fn new(budget: Option<f64>, meter: Meter) -> Self {
+        let bursts = GpuBursts::new(budget, meter.of_gpu_bursts());
+        Self { bursts, processes: BTreeMap::new(), refusals: Refusals::default(), cards: None }
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        !self.processes.is_empty()
+    }
+
+    fn update_cards(&mut self, patience: Duration) {
+        let Some(readings) = self.cards.as_ref().map(|cards| cards.latest(patience)) else { return };
+        let running = self
+            .processes
+            .values_mut()
+            .filter(|it| it.last_holdings.is_none() || it.cards.readings.is_empty());
+        running.for_each(|process| process.cards.update(readings.clone()));
+    }
+
+    /// With its device, where only the rest of the watch has shown that.
+    pub fn place(&self, owner: Owner) -> Owner {
+        let process = self.processes.get(&(owner.process as usize));
+        Owner { device: process.and_then(|process| process.device_of(&owner)), ..owner }
+    }
+
+    pub fn survivors(&self) -> impl Iterator<Item = (Owner, &Survivor)> {
+        self.processes.values().flat_map(|process| process.blocks.pooled.survivors())
+    }
+
+    pub fn refusals(&self) -> impl Iterator<Item = &Refusal<Owner>> {
+        self.refusals.records()
+    }
+
+    pub fn into_gpus(self, refusals: Vec<Refusal>) -> Gpus {
+        let uses = self.processes.into_values().flat_map(|mut process| {
+            let holdings = process.last_holdings.take().unwrap_or_default();
+            holdings.into_iter().map(move |holding| DeviceUse {
+                cache: holding.device.and_then(|device| Some(process.caches.get(&device)?.history.clone())),
+                holding,
+            })
+        });
+        Gpus { uses: uses.collect(), sampling: self.bursts.into_sampling(), refusals }
+    }
+}
+
+impl Engine {
+    /// Makes the entry of a process at its first CUDA call, and returns its index.
+    fn enter_gpu_process(&mut self, pid: Pid) -> Option<usize> {
+        let traced = self.running.get(&pid)?;
+        self.gpu.cards.get_or_insert_with(CardWatch::spawn);
+        self.gpu.processes.entry(traced.index()).or_insert_with(|| GpuProcess::new(traced));
+        Some(traced.index())
+    }
+
+    pub(super) fn tend_gpus(&mut self) {
+        self.gpu.update_cards(Duration::ZERO);
+        self.gpu.refusals.settle_overdue(self.steps.now());
+    }
+
+    pub(super) fn forget_gpu_blocks(&mut self, index: usize) {
+        if let Some(process) = self.gpu.processes.get_mut(&index) {
+            process.clear(&mut self.tracks, self.steps.now());
+        }
+    }
+
+    /// For a process that has ended, and for all at the end of the watch.
+    pub(super) fn close_gpu_books(&mut self, index: usize) {
+        self.gpu.refusals.settle_all_of(index);
+        self.gpu.update_cards(CARD_PATIENCE);
+        if let Some(process) = self.gpu.processes.get_mut(&index) {
+            process.last_holdings = Some(process.holdings(&self.tracks));
+        }
+    }
+
+    pub(super) fn count_live_gpu_blocks(&mut self, index: usize) {
+        self.gpu.processes.get(&index).iter().for_each(|process| process.blocks.count_live(&mut self.tracks));
+    }
+
+    /// The next refusal that has not been told of.
+    pub(super) fn next_alarm(&mut self) -> Option<Refusal> {
+        let refusal = self.gpu.refusals.next_untold()?;
+        Some(self.name_refusal(&refusal))
+    }
+}
