@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -49,6 +50,16 @@ def memleak_script(libc: Path) -> str:
     return "\n".join(probes)
 
 
+def with_tensors_on_gpu(folder: Path) -> list[str]:
+    """Preloads a test double of the CUDA cache, which reports each CPU tensor to the real libc10's hook."""
+    torch = Path(sysconfig.get_path("purelib")) / "torch" / "lib"
+    double = folder / "site-packages" / "torch" / "libc10_cuda_double.so"
+    double.parent.mkdir(parents=True)
+    flags = ["-O2", "-shared", "-fPIC", f"-L{torch}", "-lc10", f"-Wl,-rpath,{torch}"]
+    subprocess.run(["c++", PROGRAMS / "cpu_cache_double.cpp", *flags, "-o", double], check=True)
+    return ["env", f"LD_PRELOAD={double}"]
+
+
 def rows(memtrace: str, folder: Path) -> Iterator[Row]:
     def attach(*flags: str) -> Callable[[int], list[str]]:
         return lambda pid: [memtrace, "attach", str(pid), "--json", str(folder / "report.json"), *flags]
@@ -84,6 +95,19 @@ def rows(memtrace: str, folder: Path) -> Iterator[Row]:
         yield Row(model, train, "memray attach", memray)
         yield Row(model, train, "heaptrack", heaptrack)
         yield Row(model, train, "memleak's probes", lambda _: bpftrace, {"LD_LIBRARY_PATH": str(folder)})
+    preload = with_tensors_on_gpu(folder)
+    for model, budget in (("mlp", "5%"), ("mlp", "1%"), ("mlp", "full"), ("transformer", "5%")):
+        train = [
+            *preload,
+            sys.executable,
+            str(PROGRAMS / "train.py"),
+            "--model",
+            model,
+            "--steps",
+            "0",
+            "--leak",
+        ]
+        yield Row(f"{model} --leak, cache double", train, f"memtrace {budget}", attach("--overhead", budget))
     churn = str(folder / "churn")
     flags = ["-O2", "-g", "-w", "-fno-builtin", "-fno-optimize-sibling-calls", "-fno-ipa-icf"]
     subprocess.run(["cc", *flags, "-o", churn, PROGRAMS / "churn.c"], check=True)

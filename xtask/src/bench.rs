@@ -6,7 +6,8 @@ use xshell::{Shell, cmd};
 use crate::{python, tools};
 
 pub fn run(shell: &Shell, arguments: &[String]) -> Result<()> {
-    let programs = [("cc", "gcc"), ("gdb", "gdb"), ("heaptrack", "heaptrack"), ("bpftrace", "bpftrace")];
+    let programs =
+        [("cc", "gcc"), ("c++", "g++"), ("gdb", "gdb"), ("heaptrack", "heaptrack"), ("bpftrace", "bpftrace")];
     tools::system_programs(shell, &programs)?;
     cmd!(shell, "cargo build --release --locked").run()?;
     let memtrace = tools::target_folder(shell).join("release/memtrace");
