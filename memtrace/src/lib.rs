@@ -14,6 +14,7 @@ mod engine;
 mod governor;
 mod ledger;
 mod probes;
+mod recording;
 mod report;
 mod series;
 mod stacks;

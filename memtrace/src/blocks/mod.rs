@@ -17,7 +17,7 @@ pub use self::tracks::{Owner, TrackId, Tracks};
 use crate::series::{Bin, Level, MemoryKind, Sample, Series, Sort};
 
 #[derive(Clone, Copy, Debug)]
-struct Block {
+pub struct Block {
     bytes: u64,
     track: TrackId,
     /// The time of the last sample before it was allocated, in milliseconds.
@@ -204,13 +204,11 @@ impl Blocks {
         self.old_frees.iter().map(|(sort, (_, series))| (*sort, series.clone())).collect()
     }
 
-    /// Counts the size and age of every live block, as if it were freed now.
-    pub fn count_live(&self, tracks: &mut Tracks) {
-        [&self.heap, &self.python]
-            .into_iter()
-            .flat_map(FxHashMap::values)
-            .chain(self.mapped.blocks())
-            .for_each(|block| tracks.count(block));
+    /// The live blocks, or a sample of `most` from each allocator.
+    pub fn live(&self, most: usize) -> impl Iterator<Item = &Block> {
+        let allocated =
+            [&self.heap, &self.python].into_iter().flat_map(move |table| table.values().take(most));
+        allocated.chain(self.mapped.blocks().take(most))
     }
 
     /// Lets go of the blocks whose releases will not be seen from now on. Their tracks stand still.

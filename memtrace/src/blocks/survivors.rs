@@ -92,7 +92,7 @@ impl Survivors {
             let weight = 1.0 / chance(bytes);
             let survivor = Survivor {
                 burst: burst.number,
-                address,
+                address: 0,
                 born,
                 died: None,
                 asked_bytes: bytes,

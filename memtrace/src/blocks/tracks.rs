@@ -134,7 +134,8 @@ impl Tracks {
         }
     }
 
-    pub(super) fn count(&mut self, block: &Block) {
+    /// Counts the size and age of a block, as if it were freed now.
+    pub fn count(&mut self, block: &Block) {
         if let Some(history) = &mut self.all[block.track.0 as usize].history {
             history.count_block(block.bytes, self.now_ms.wrapping_sub(block.born).into());
         }
@@ -170,10 +171,33 @@ impl Tracks {
         blocks.fold(Level::default(), |sum, track| sum + track.outstanding)
     }
 
-    /// The tracks that hold blocks, or did so at some sample.
-    pub fn into_histories(self) -> impl Iterator<Item = (Owner, Level, History)> {
-        let shown = self.all.into_iter().filter(|track| !track.is_hidden);
-        let held = shown.filter(|track| track.history.is_some() || track.outstanding.blocks > 0);
-        held.map(|track| (track.owner, track.outstanding, track.history.map(|it| *it).unwrap_or_default()))
+    /// The tracks that hold blocks, or did so at some sample. The `live` blocks count as if they were freed now.
+    pub fn histories<'a>(
+        &self,
+        is_wanted: impl Fn(TrackId, &Owner) -> bool,
+        live: impl Iterator<Item = &'a Block>,
+    ) -> impl Iterator<Item = (Owner, Level, History)> {
+        let is_shown = |(id, track): &(TrackId, &LiveTrack)| {
+            !track.is_hidden
+                && (track.history.is_some() || track.outstanding.blocks > 0)
+                && is_wanted(*id, &track.owner)
+        };
+        let shown = (0..).map(TrackId).zip(&self.all).filter(is_shown);
+        let mut histories: FxHashMap<TrackId, History> =
+            shown.map(|(id, track)| (id, track.history.as_deref().cloned().unwrap_or_default())).collect();
+        for block in live {
+            let age = self.now_ms.wrapping_sub(block.born);
+            histories.entry(block.track).and_modify(|history| history.count_block(block.bytes, age.into()));
+        }
+        let mut histories: Vec<_> = histories.into_iter().collect();
+        histories.sort_unstable_by_key(|(id, _)| id.0);
+        histories.into_iter().map(|(id, mut history)| {
+            let LiveTrack { owner, outstanding, .. } = self.all[id.0 as usize];
+            // A sample of the live blocks may have missed them all.
+            if history.sizes.is_empty() && outstanding.blocks > 0 {
+                history.sizes.add(outstanding.bytes / outstanding.blocks);
+            }
+            (owner, outstanding, history)
+        })
     }
 }

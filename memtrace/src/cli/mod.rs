@@ -2,15 +2,17 @@
 
 mod arguments;
 mod doctor;
+mod follow;
 mod launch;
+mod manual;
 mod output;
+mod report;
 mod status;
 mod watch;
 
 use std::process::ExitCode;
 use std::time::Instant;
 
-use clap::Parser;
 use clap::error::ErrorKind;
 
 use self::arguments::{Arguments, Command};
@@ -20,13 +22,23 @@ const FAILED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const LEAK_FOUND: u8 = 3;
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct WrongUsage(String);
+
 pub fn main() -> ExitCode {
     let launched = Instant::now();
     env_logger::Builder::from_env(env_logger::Env::new().filter_or("MEMTRACE_LOG", "off")).init();
-    let outcome = match Arguments::try_parse().map(|arguments| arguments.command) {
-        Ok(Command::Attach { pids, options }) => watch::attach(&pids, &options, launched),
+    let outcome = match Arguments::from_environment().map(|arguments| arguments.command) {
+        Ok(Command::Attach { pids, pid, options }) => {
+            watch::attach(&[pids, pid].concat(), &options, launched)
+        }
         Ok(Command::Run { command, options }) => watch::run(&command, &options, launched),
         Ok(Command::Doctor { pid }) => doctor::run(pid),
+        Ok(Command::Report(options)) => report::run(&options),
+        Ok(Command::Completions { shell }) => manual::completions(shell),
+        Ok(Command::Manpage) => manual::manpage(),
+        Ok(Command::Schema) => manual::schema(),
         Err(error) if error.kind() == ErrorKind::ValueValidation => {
             say(error.to_string().split("\n\n").next().unwrap_or_default().trim_start_matches("error: "));
             Ok(WRONG_USAGE)
@@ -35,7 +47,7 @@ pub fn main() -> ExitCode {
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         say(&error.to_string());
-        FAILED
+        if error.is::<WrongUsage>() { WRONG_USAGE } else { FAILED }
     }))
 }
 

@@ -2,22 +2,26 @@
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::path::Path;
 use std::process::Child;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use console::Term;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
 use super::arguments::{Overhead, WatchOptions};
-use super::output::{self, JsonOutput};
+use super::follow::Follower;
+use super::output::{self, Outputs};
 use super::status::StatusLine;
-use super::{LEAK_FOUND, launch, say};
-use crate::engine::{Engine, Settings, Status};
+use super::{LEAK_FOUND, WrongUsage, launch, say};
+use crate::engine::{Alarm, Driver, Engine, Settings, Snapshot, Status};
 use crate::probes::kernel::{self, Kernel};
-use crate::report::{Report, text};
+use crate::recording::Writer;
+use crate::report::Report;
 use crate::target::{Pid, Target, TargetError};
 
 const STATUS_EVERY: Duration = Duration::from_millis(200);
@@ -41,24 +45,35 @@ pub fn run(command: &[OsString], options: &WatchOptions, launched: Instant) -> R
 
 #[tokio::main(flavor = "current_thread")]
 async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8> {
-    let json = JsonOutput::open(options.json.as_deref())?;
+    // A file size limit must fail a write, and not end the watch. A command gets the default action back.
+    let _too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
+    let (writer, outputs) = open_files(options)?;
     let mut signals = Signals::new()?;
     let stop = Arc::new(AtomicBool::new(false));
     let (status_sender, mut statuses) = watch::channel(Status::default());
-    let (alarm_sender, mut alarms) = mpsc::unbounded_channel::<String>();
+    let (line_sender, mut lines) = mpsc::unbounded_channel::<String>();
+    let follower = Follower::spawn(writer, line_sender, output::style(Term::stderr(), &options.view));
     // A command's own output shares the terminal, and the line would garble it.
     let status_line = matches!(job, Job::Running(_)).then(|| StatusLine::new(options.steps));
-    let (engine_options, engine_stop) = (options.clone(), stop.clone());
+    let mut link =
+        Link { stop: stop.clone(), statuses: status_sender, next_status: Instant::now(), follower };
+    let engine_options = options.clone();
     let mut engine = tokio::task::spawn_blocking(move || {
-        trace(job, &engine_options, launched, &engine_stop, &status_sender, &alarm_sender)
+        let (last, command) = match trace(job, &engine_options, launched, &mut link) {
+            Ok((last, command)) => (Some(last), Ok(command)),
+            Err(error) => (None, Err(error)),
+        };
+        let (observation, command) = (link.follower.finish(last), command?);
+        let observation = observation.context("memtrace has a bug: the watch has no end")?;
+        anyhow::Ok((Report::new(&observation, engine_options.view.top.map(|top| top as usize)), command))
     });
     let mut has_begun = false;
     let (report, command) = loop {
         tokio::select! {
             outcome = &mut engine => break outcome.context("memtrace has a bug; please report the lines above")??,
             () = signals.next() => stop.store(true, Ordering::Relaxed),
-            Some(alarm) = alarms.recv() => {
-                let tell = || _ = std::io::stderr().write_all(alarm.as_bytes());
+            Some(line) = lines.recv() => {
+                let tell = || _ = std::io::stderr().write_all(line.as_bytes());
                 status_line.as_ref().map_or_else(tell, |line| line.make_way(tell));
             }
             Ok(()) = statuses.changed() => {
@@ -71,27 +86,68 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
         }
     };
     drop(status_line);
-    let written = output::write(&report, options, json);
+    let written = outputs.write(&report, &options.view);
     let command_status = match command {
         Some(child) => wait_for(child, &mut signals, stop.load(Ordering::Relaxed)).await?,
         None => 0,
     };
     written?;
-    Ok(if command_status == 0 && options.fail_on_leak && report.has_leak() {
+    Ok(if command_status == 0 && options.view.fail_on_leak && report.has_leak() {
         LEAK_FOUND
     } else {
         command_status
     })
 }
 
+/// Before the watch, so that a bad path is found early.
+fn open_files(options: &WatchOptions) -> Result<(Option<Writer>, Outputs)> {
+    let Some(path) = &options.record else { return Ok((None, Outputs::open(options)?)) };
+    ensure!(
+        path != Path::new("-"),
+        WrongUsage("a recording cannot go to stdout; give --record a file".into())
+    );
+    let writer = Writer::create(path, launch::caller().map(|(user, group)| (user.as_raw(), group.as_raw())))?;
+    match Outputs::open(options) {
+        Ok(outputs) => Ok((Some(writer), outputs)),
+        Err(error) => {
+            writer.remove_if_empty();
+            Err(error)
+        }
+    }
+}
+
+/// What the engine's thread shares with the others.
+struct Link {
+    stop: Arc<AtomicBool>,
+    statuses: watch::Sender<Status>,
+    next_status: Instant,
+    follower: Follower,
+}
+
+impl Driver for Link {
+    fn should_go_on(&mut self, status: &dyn Fn() -> Status) -> bool {
+        if Instant::now() >= self.next_status {
+            self.next_status = Instant::now() + STATUS_EVERY;
+            self.statuses.send_replace(status());
+        }
+        !self.stop.load(Ordering::Relaxed)
+    }
+
+    fn offer_snapshot(&mut self, take: &mut dyn FnMut() -> Snapshot) {
+        self.follower.offer(take);
+    }
+
+    fn raise(&mut self, alarm: Alarm) {
+        self.follower.raise(alarm);
+    }
+}
+
 fn trace(
     job: Job,
     options: &WatchOptions,
     launched: Instant,
-    stop: &AtomicBool,
-    statuses: &watch::Sender<Status>,
-    alarms: &mpsc::UnboundedSender<String>,
-) -> Result<(Report, Option<Child>)> {
+    link: &mut Link,
+) -> Result<(Snapshot, Option<Child>)> {
     let settings = Settings {
         step_source: options.step_on.clone(),
         budget: match options.overhead {
@@ -119,19 +175,7 @@ fn trace(
     };
     // Only now, so that a command keeps the limit that its user set.
     kernel::allow_many_descriptors();
-    let mut next_status = Instant::now();
-    let go_on = |status: &dyn Fn() -> Status| {
-        if Instant::now() >= next_status {
-            next_status = Instant::now() + STATUS_EVERY;
-            statuses.send_replace(status());
-        }
-        !stop.load(Ordering::Relaxed)
-    };
-    let style = text::Options { all_frames: options.all_frames, colour: console::colors_enabled_stderr() };
-    let observation = engine.watch(ring, targets, go_on, |refusal, processes| {
-        let _ = alarms.send(text::render_refusals(&Report::of_refusal(&refusal, &processes), style));
-    })?;
-    Ok((Report::new(&observation, options.top.map(|top| top as usize)), child))
+    Ok((engine.watch(ring, targets, link)?, child))
 }
 
 /// The end of the watch is not the end of the job: the command is never signalled.

@@ -141,8 +141,10 @@ impl Clock {
         self.leader.filter(|_| self.steps > 0 && !went_quiet).map(|(_, name)| name)
     }
 
-    pub fn step_times(&self) -> &Histogram<u64> {
-        &self.step_times
+    /// In microseconds, each with its count.
+    pub fn step_times(&self) -> impl Iterator<Item = (u64, u64)> {
+        let times = self.step_times.iter_recorded();
+        times.map(|it| (self.step_times.lowest_equivalent(it.value_iterated_to()), it.count_at_value()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Drives one watch: takes the kernel's events and the passing time, and gives an [`Observation`].
+//! Drives one watch: takes the kernel's events and the passing time, and gives snapshots of what it has seen.
 
 mod aim;
 mod bursts;
@@ -15,16 +15,18 @@ mod traced;
 mod upkeep;
 
 use std::os::fd::AsFd;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::bursts::Bursts;
 pub use self::catalogue::Catalogue;
 use self::cost::Cost;
 use self::gpu::Gpu;
+use self::naming::StackKey;
+pub use self::naming::{Alarm, Namer, Snapshot};
 use self::steps::Steps;
 use self::traced::Traced;
 use crate::blocks::Tracks;
@@ -35,11 +37,10 @@ use crate::ledger::{Pace, Surveyor};
 use crate::probes::events;
 use crate::probes::kernel::{Kernel, Ring};
 use crate::probes::switchboard::Switchboard;
-use crate::series::{Level, Observation, ObservedProcess, Quality, Refusal, Timeline};
+use crate::series::{Level, ObservedProcess, Quality, Timeline};
 use crate::stacks::known::KnownStacks;
 use crate::stacks::python::PythonFrame;
 use crate::stacks::store::Store;
-use crate::stacks::symbols::Names;
 use crate::stacks::unwind::{self, NativeFrame};
 use crate::target::source::FileView;
 use crate::target::{Pid, Target};
@@ -78,6 +79,13 @@ pub struct Status {
     pub overhead: f64,
 }
 
+/// Whoever drives a watch. It is asked between events, so it must never make the engine wait.
+pub trait Driver {
+    fn should_go_on(&mut self, status: &dyn Fn() -> Status) -> bool;
+    fn offer_snapshot(&mut self, take: &mut dyn FnMut() -> Snapshot);
+    fn raise(&mut self, alarm: Alarm);
+}
+
 pub struct Engine {
     settings: Settings,
     kernel: Kernel,
@@ -90,8 +98,8 @@ pub struct Engine {
     books: Books,
     running: FxHashMap<Pid, Traced>,
     /// Every process of the watch, with its view of the file system.
-    processes: Vec<(ObservedProcess, Option<Rc<FileView>>)>,
-    views: Vec<Rc<FileView>>,
+    processes: Vec<(ObservedProcess, Option<Arc<FileView>>)>,
+    views: Vec<Arc<FileView>>,
     events: u64,
     /// Children that are not traced yet, and when they were first seen.
     newborn: FxHashMap<Pid, f64>,
@@ -107,7 +115,9 @@ pub struct Engine {
     bursts: Bursts,
     switchboard: Switchboard,
     gpu: Gpu,
-    names: Names,
+    /// The stacks that have gone out to be named.
+    handed_over: FxHashSet<StackKey>,
+    started_at: u64,
     notes: Vec<String>,
     last_upkeep: f64,
     last_measurement: f64,
@@ -125,7 +135,8 @@ impl Engine {
             bursts: Bursts::new(settings.budget),
             switchboard: Switchboard::new(settings.budget.map(|_| kernel.meter())),
             gpu: Gpu::new(settings.budget, kernel.meter()),
-            names: Names::default(),
+            handed_over: FxHashSet::default(),
+            started_at: 0,
             quality: Quality { budget: settings.budget, ..Quality::default() },
             settings,
             kernel,
@@ -151,18 +162,17 @@ impl Engine {
         })
     }
 
-    /// Watches until a limit is reached, every process has ended, or `go_on` says no.
-    /// `alarm` hears at once of a request for which CUDA had no memory.
+    /// Watches until a limit is reached, every process has ended, or the driver says so.
     pub fn watch(
         mut self,
         mut ring: Ring,
         targets: Vec<Target>,
-        mut go_on: impl FnMut(&dyn Fn() -> Status) -> bool,
-        mut alarm: impl FnMut(Refusal, Vec<ObservedProcess>),
-    ) -> anyhow::Result<Observation> {
+        driver: &mut impl Driver,
+    ) -> anyhow::Result<Snapshot> {
         // Libraries are read before the first probe is on, so that the ring does not fill meanwhile.
         targets.iter().for_each(|target| self.catalogue.prepare(target, self.settings.follow_children));
         self.steps.start();
+        self.started_at = observe::seconds_since_1970();
         self.govern(false);
         self.govern_gpu(false);
         let start = Instant::now();
@@ -176,7 +186,7 @@ impl Engine {
             if is_due {
                 self.note_ended_processes();
             }
-            let is_last = !go_on(&|| self.status());
+            let is_last = !driver.should_go_on(&|| self.status());
             let is_empty = self.drain(&mut ring);
             if is_last || self.has_enough_steps() {
                 break;
@@ -187,9 +197,10 @@ impl Engine {
             if is_due {
                 self.upkeep(is_empty);
             }
-            while let Some(refusal) = self.next_alarm() {
-                alarm(refusal, self.observed_processes());
+            while let Some(alarm) = self.next_alarm() {
+                driver.raise(alarm);
             }
+            driver.offer_snapshot(&mut || self.snapshot(self.steps.now()));
             let is_time_up =
                 self.settings.duration.is_some_and(|most| self.steps.now() >= most.as_secs_f64());
             if is_time_up || (self.running.is_empty() && self.newborn.is_empty()) {

@@ -1,134 +1,161 @@
-//! Ends a watch: takes the probes off, and turns what was counted into plain data with names.
+//! Turns what has been counted into plain data, at any moment of a watch and at its end.
 
 use std::collections::BTreeMap;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::Engine;
-use super::gpu::{Gpu, pool_of};
-use super::naming::Namer;
-use crate::blocks::{Owner, Survivors, Tracks};
+use super::naming::{Alarm, NewStacks, RawStack, Snapshot, StackKey};
+use super::traced::Traced;
+use crate::blocks::Owner;
 use crate::ledger::Surveyor;
 use crate::probes::links::Links;
 use crate::series::{
-    Level, Observation, ObservedProcess, ObservedStack, Refusal, Sampling, Track, assign_roles,
+    Observation, ObservedProcess, Quality, Refusal, Sampling, Survivor, Track, assign_roles,
 };
+use crate::stacks::unwind::NativeFrame;
+
+/// While the watch goes on, only so many live blocks are looked at for their sizes and ages.
+const SAMPLED_BLOCKS: usize = 50_000;
+
+pub(super) fn seconds_since_1970() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
 
 impl Engine {
-    pub(super) fn observed_processes(&self) -> Vec<ObservedProcess> {
+    fn observed_processes(&self) -> Vec<ObservedProcess> {
         let mut processes: Vec<_> = self.processes.iter().map(|(record, _)| record.clone()).collect();
+        self.running.values().for_each(|it| processes[it.index()].old_frees = it.blocks.old_frees());
         assign_roles(&mut processes);
         processes
     }
 
-    pub(super) fn name_refusal(&mut self, refusal: &Refusal<Owner>) -> Refusal {
-        let frames = refusal.stacks().flat_map(|owner| self.native_stacks.frames(owner.native));
-        self.names.resolve(frames, &self.catalogue.binaries);
-        let mut namer = Namer::new(&self.catalogue, &self.names, &self.native_stacks, &self.python_stacks);
-        let view = self.processes[refusal.holding.process].1.as_deref();
-        refusal.map_stacks(|owner| namer.frames(*owner, view))
+    /// The frames of those stacks that have not been handed over yet. Each comes with a process that has it.
+    fn new_stacks(&mut self, owners: impl Iterator<Item = (Owner, usize)>) -> NewStacks {
+        let is_loop = |frame: &NativeFrame| matches!(*frame, NativeFrame::Code(binary, address) if self.catalogue.is_interpreter_loop(binary, address));
+        let new = owners.filter(|(owner, _)| self.handed_over.insert(StackKey::of(owner)));
+        let stacks = new.map(|(owner, process)| RawStack {
+            key: StackKey::of(&owner),
+            native: self.native_stacks.frames(owner.native).map(|frame| (*frame, is_loop(frame))).collect(),
+            python: self.python_stacks.frames(owner.python).cloned().collect(),
+            view: self.processes[process].1.clone(),
+        });
+        NewStacks { stacks: stacks.collect(), binaries: self.catalogue.binaries.clone() }
     }
 
-    pub(super) fn finish(mut self) -> Observation {
+    pub(super) fn next_alarm(&mut self) -> Option<Alarm> {
+        let refusal = self.gpu.next_alarm()?;
+        let new_stacks = self.new_stacks(stacks_of(&refusal));
+        Some(Alarm { refusal, processes: self.observed_processes(), new_stacks })
+    }
+
+    pub(super) fn count_live_blocks(&mut self, process: &Traced) {
+        let blocks = process.blocks.live(usize::MAX).chain(self.gpu.live_blocks(process.index()));
+        blocks.for_each(|block| self.tracks.count(block));
+    }
+
+    /// Takes the probes off.
+    pub(super) fn finish(mut self) -> Snapshot {
         let seconds = self.steps.now();
         self.count_losses();
         self.end_last_gpu_burst(seconds);
-        self.quality.estimated_overhead = self.estimate_overhead(seconds);
         self.switchboard.close_later(self.switchboard.take(|_, _| true));
         self.look_at_survivors(None);
         let mut links = Links::default();
         for (pid, process) in std::mem::take(&mut self.running) {
             self.kernel.stop_tracing(pid);
-            process.blocks.count_live(&mut self.tracks);
-            self.count_live_gpu_blocks(process.index());
+            self.count_live_blocks(&process);
             self.close_gpu_books(process.index());
+            self.cost.past_cpu_seconds += process.cpu_seconds - process.cpu_seconds_before;
             self.processes[process.index()].0.old_frees = process.blocks.old_frees();
             links.absorb(process.image.links);
         }
         self.switchboard.close_all(links);
         self.gpu.bursts.switchboard.close_all(Links::default());
-        self.surveyor
-            .take()
-            .into_iter()
-            .flat_map(Surveyor::finish)
-            .for_each(|round| self.books.enter(&round));
-
-        let clock = self.steps.clock.name(seconds);
-        self.notes.extend(clock.is_none().then(|| self.explain_fallback()).flatten());
-        self.quality.probed_share = self.probed_share(clock.is_some(), seconds);
-        if self.quality.lost_events > 0 {
-            let lost = self.quality.lost_events;
-            self.note(format!("{lost} events were lost, and growth at those times was not counted as evidence. Leave memtrace a free core."));
-        }
-        let refusals: Vec<_> = self.gpu.refusals().cloned().collect();
-        let refusals = refusals.iter().map(|refusal| self.name_refusal(refusal)).collect();
-        let processes = self.observed_processes();
-        drop((self.kernel, self.known_stacks));
+        let rounds = self.surveyor.take().into_iter().flat_map(Surveyor::finish);
+        rounds.for_each(|round| self.books.enter(&round));
         self.catalogue.binaries.release_pages();
+        let mut snapshot = self.snapshot(seconds);
+        snapshot.observation.is_finished = true;
+        snapshot
+    }
 
-        let bursts = std::mem::take(&mut self.bursts.survivors.bursts);
-        let sampling = self.bursts.since.map(|since| Sampling { since: since.seconds, bursts });
+    pub(super) fn snapshot(&mut self, seconds: f64) -> Snapshot {
+        let clock = self.steps.clock.name(seconds);
+        let sampling = (self.bursts.since)
+            .map(|since| Sampling { since: since.seconds, bursts: self.bursts.survivors.bursts.clone() });
         let is_exact = sampling.as_ref().is_none_or(|sampling| sampling.came_late(seconds));
-        let survivors = Some(&self.bursts.survivors).filter(|_| !is_exact);
-        let by_stack = tracks_by_stack(self.tracks, survivors, &self.gpu, seconds);
-        self.names.resolve(
-            by_stack.keys().flat_map(|owner| self.native_stacks.frames(owner.native)),
-            &self.catalogue.binaries,
-        );
-        let mut namer = Namer::new(&self.catalogue, &self.names, &self.native_stacks, &self.python_stacks);
-        let stacks = by_stack.into_iter().map(|(owner, tracks)| {
-            let frames = namer.frames(owner, self.processes[tracks[0].process].1.as_deref());
-            let Owner { memory, basis, device, .. } = owner;
-            ObservedStack { memory, basis, device, pool: pool_of(&owner), frames, tracks }
-        });
-        let stacks = stacks.collect();
-        Observation {
-            stacks,
-            ledger: self.books.ledger,
-            sampling,
-            gpus: self.gpu.into_gpus(refusals),
-            timeline: self.timeline,
+        let (tracks, gpus) = (self.tracks_by_stack(is_exact, seconds), self.gpu.observe(&self.tracks));
+        let refusals: Vec<_> = self.gpu.refusals().cloned().collect();
+        let owners = tracks.iter().map(|(owner, tracks)| (*owner, tracks[0].process));
+        let new_stacks = self.new_stacks(owners.chain(refusals.iter().flat_map(stacks_of)));
+        let quality = Quality {
+            estimated_overhead: self.estimate_overhead(seconds),
+            probed_share: self.probed_share(clock.is_some(), seconds),
+            gpu_probed_share: gpus.sampling.as_ref().map_or(1.0, |it| (it.probed_seconds / seconds).min(1.0)),
+            gpu_bursts: gpus.sampling.as_ref().map_or(0, |sampling| sampling.count),
+            ..self.quality
+        };
+        let observation = Observation {
+            started_at: self.started_at,
+            timeline: self.timeline.clone(),
             clock: clock.map(str::to_owned),
-            step_times: self.steps.clock.step_times().clone(),
+            step_times: self.steps.clock.step_times().collect(),
             seconds,
-            processes,
-            quality: self.quality,
-            notes: self.notes,
+            processes: self.observed_processes(),
+            ledger: self.books.ledger.clone(),
+            sampling,
+            gpus,
+            quality,
+            notes: self.all_notes(clock.is_some()),
+            ..Observation::default()
+        };
+        Snapshot { observation, tracks, refusals, new_stacks }
+    }
+
+    fn all_notes(&self, has_clock: bool) -> Vec<String> {
+        let lost = self.quality.lost_events;
+        let loss = (lost > 0).then(|| {
+            format!("{lost} events were lost, and growth at those times was not counted as evidence. Leave memtrace a free core.")
+        });
+        self.notes.iter().cloned().chain(self.explain_fallback().filter(|_| !has_clock)).chain(loss).collect()
+    }
+
+    /// Unless the watch is exact, survivors stand in for the tracks that needed every call.
+    fn tracks_by_stack(&self, is_exact: bool, seconds: f64) -> BTreeMap<Owner, Vec<Track>> {
+        let mut caught: BTreeMap<Owner, Vec<Survivor>> = BTreeMap::new();
+        for (owner, survivor) in
+            self.bursts.survivors.iter().filter(|_| !is_exact).chain(self.gpu.survivors())
+        {
+            caught.entry(owner).or_default().push(*survivor);
         }
+        let caught = caught.into_iter().map(|(owner, mut survivors)| {
+            // Like ones stand together, so that a recording can count them.
+            survivors.sort_by_key(|it| (it.burst, it.born.step, it.asked_bytes, it.died.map(f64::to_bits)));
+            (owner, Track::of_survivors(owner.process as usize, survivors, seconds))
+        });
+        let most = SAMPLED_BLOCKS.div_ceil(self.running.len().max(1));
+        let live = (self.running.values())
+            .flat_map(|it| it.blocks.live(most).chain(self.gpu.live_blocks(it.index()).take(most)));
+        let is_wanted = |id, owner: &Owner| {
+            (is_exact || !owner.needs_every_call()) && !self.gpu.has_missed_frees(id, owner)
+        };
+        let followed = self.tracks.histories(is_wanted, live).map(|(owner, outstanding, history)| {
+            (owner, Track { process: owner.process as usize, outstanding, history, survivors: Vec::new() })
+        });
+        let mut by_stack: BTreeMap<Owner, Vec<Track>> = BTreeMap::new();
+        for (owner, track) in followed.chain(caught) {
+            by_stack.entry(Owner { process: 0, ..self.gpu.place(owner) }).or_default().push(track);
+        }
+        // Tracks that bursts have cut out of one stack's rise only in their own turns, which is no period.
+        for tracks in by_stack.values_mut() {
+            tracks.sort_by_key(|track| track.process);
+            let pieces = tracks.chunk_by_mut(|a, b| a.process == b.process).filter(|pieces| pieces.len() > 1);
+            pieces.flatten().for_each(|track| track.history.rises.clear());
+        }
+        by_stack
     }
 }
 
-/// Where there are `survivors`, they stand in for the tracks that needed every call.
-fn tracks_by_stack(
-    tracks: Tracks,
-    survivors: Option<&Survivors>,
-    gpu: &Gpu,
-    seconds: f64,
-) -> BTreeMap<Owner, Vec<Track>> {
-    let mut by_owner: BTreeMap<Owner, Track> = BTreeMap::new();
-    for (owner, survivor) in survivors.into_iter().flat_map(Survivors::iter).chain(gpu.survivors()) {
-        let track = by_owner.entry(owner).or_default();
-        let lifetime = survivor.died.unwrap_or(seconds) - survivor.born.seconds;
-        track.history.count_block(survivor.asked_bytes, (lifetime * 1e3) as u64);
-        track.survivors.push(*survivor);
-        if survivor.died.is_none() {
-            track.outstanding = track.outstanding + Level::block(survivor.asked_bytes);
-        }
-    }
-    let followed =
-        tracks.into_histories().filter(|(owner, ..)| survivors.is_none() || !owner.needs_every_call());
-    let followed = followed
-        .map(|(owner, outstanding, history)| (owner, Track { outstanding, history, ..Track::default() }));
-    let mut by_stack: BTreeMap<Owner, Vec<Track>> = BTreeMap::new();
-    for (owner, track) in followed.chain(by_owner) {
-        by_stack
-            .entry(Owner { process: 0, ..gpu.place(owner) })
-            .or_default()
-            .push(Track { process: owner.process as usize, ..track });
-    }
-    // Tracks that bursts have cut out of one stack's rise only in their own turns, which is no period.
-    for tracks in by_stack.values_mut() {
-        tracks.sort_by_key(|track| track.process);
-        let pieces = tracks.chunk_by_mut(|a, b| a.process == b.process).filter(|pieces| pieces.len() > 1);
-        pieces.flatten().for_each(|track| track.history.rises.clear());
-    }
-    by_stack
+fn stacks_of(refusal: &Refusal<Owner>) -> impl Iterator<Item = (Owner, usize)> {
+    refusal.stacks().map(|owner| (*owner, refusal.holding.process))
 }

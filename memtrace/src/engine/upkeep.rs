@@ -1,6 +1,6 @@
 //! Keeps the watch in step with the job: new children, new libraries, processes that end.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -95,7 +95,7 @@ impl Engine {
         // Each view holds a descriptor, and workers come by the thousand.
         let view = FileView::of(&process.target);
         let same = self.views.iter().find(|known| Some(&***known) == view.as_ref()).cloned();
-        *files = same.or_else(|| view.map(Rc::new).inspect(|view| self.views.push(view.clone())));
+        *files = same.or_else(|| view.map(Arc::new).inspect(|view| self.views.push(view.clone())));
         process.visible_gpus = process.target.visible_gpus();
         process.ticker.rank = record.rank.unwrap_or(0);
         process.may_have_new_children = true;
@@ -314,8 +314,7 @@ impl Engine {
         self.close_gpu_books(process.index());
         if self.running.is_empty() && self.newborn.is_empty() {
             // The watch ends here, and what the job left behind is worth reporting.
-            process.blocks.count_live(&mut self.tracks);
-            self.count_live_gpu_blocks(process.index());
+            self.count_live_blocks(&process);
         } else {
             self.forget_gpu_blocks(process.index());
             process.blocks.clear(&mut self.tracks);

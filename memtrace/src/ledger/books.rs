@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Reading, Round};
 use crate::census::TypeCounts;
-use crate::series::{Account, Counters, Gauge, Ledger, Moment, ProcessLedger, TypeGrowth};
+use crate::series::{Account, Counters, Gauge, Ledger, Level, Moment, ProcessLedger, TypeGrowth};
 
 struct Entry {
     program: u64,
@@ -52,12 +52,14 @@ impl Books {
         let is_present = |process: &usize, program: u64| {
             round.readings.iter().any(|it| (it.subject.process, it.subject.program) == (*process, program))
         };
-        self.entries.retain(|process, entry| is_present(process, entry.program));
+        let gone = self.entries.extract_if(|process, entry| !is_present(process, entry.program));
+        let mut totals: FxHashMap<usize, f64> = gone.map(|(process, _)| (process, 0.0)).collect();
         let mut job = Account::default();
         let (mut largest_file_gain, mut all_file_gains) = (f64::NEG_INFINITY, 0.0);
         for reading in &round.readings {
             let account = self.enter_reading(reading, round.moment);
             job.add(&account, 1.0);
+            totals.insert(reading.subject.process, account[Gauge::Unreclaimable]);
             let first = &self.entries[&reading.subject.process].first_counters;
             job[Gauge::File] +=
                 reading.counters.pss_file as f64 - first.pss_file as f64 - account[Gauge::File];
@@ -76,7 +78,11 @@ impl Books {
             round.readings.iter().map(|reading| &reading.counters).fold(Counters::default(), Counters::plus);
         let first = self.ledger.job_counters.take().map_or(counters.clone(), |(first, _)| first);
         self.ledger.job_counters = Some((first, counters));
-        self.ledger.add(round.moment, job, round.limit);
+        let sample = self.ledger.add(round.moment, job, round.limit);
+        for (process, bytes) in totals {
+            let level = Level { bytes: bytes as u64, blocks: 0 };
+            self.ledger.processes.entry(process).and_modify(|it| it.total.record(sample, level));
+        }
     }
 
     fn enter_reading(&mut self, reading: &Reading, moment: Moment) -> Account {

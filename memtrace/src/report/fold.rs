@@ -1,7 +1,7 @@
 //! Folds a stack of ninety frames into the few that say something.
 
 use std::borrow::Borrow;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use crate::series::{Frame, Language, Origin};
 use crate::verdicts::{backward_node, leading_frame};
@@ -43,12 +43,13 @@ const NOISE: &[&str] = &[
 /// How many frames to keep at each end of a chain.
 const OUTER_FRAMES: usize = 3;
 const INNER_FRAMES: usize = 2;
+const MOST_CALLERS: usize = 3;
 
-fn base_name(path: &str) -> &str {
+pub fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-pub fn owned(frames: &[Rc<Frame>]) -> Vec<Frame> {
+pub fn owned(frames: &[Arc<Frame>]) -> Vec<Frame> {
     frames.iter().map(|frame| Frame::clone(frame)).collect()
 }
 
@@ -86,7 +87,7 @@ pub fn name(frame: &Frame) -> String {
     outside_brackets.collect::<String>().replace("(anonymous namespace)::", "").replace("__GI___", "")
 }
 
-fn is_noise(frame: &Frame) -> bool {
+pub fn is_noise(frame: &Frame) -> bool {
     let is_plumbing = |function: &String| NOISE.iter().any(|start| function.starts_with(start));
     frame.origin != Origin::User && frame.function.as_ref().is_none_or(is_plumbing)
 }
@@ -111,4 +112,35 @@ pub fn chain(frames: &[Frame]) -> Vec<String> {
     let library_line =
         of(Language::Python).next().map(|frame| format!("{} in {}", place(frame), name(frame)));
     library_line.into_iter().chain(names).collect()
+}
+
+pub fn located(frame: &Frame) -> String {
+    match (frame.line, &frame.module) {
+        _ if let Some(node) = backward_node(frame) => format!("{node}, in the backward pass"),
+        (Some(_), _) => format!("{} in {}", place(frame), name(frame)),
+        (None, Some(module)) if frame.function.is_some() => format!("{} in {module}", name(frame)),
+        _ => name(frame),
+    }
+}
+
+/// The user's own calls that led to `frame`, among the `outer` ones.
+pub fn callers(frame: &Frame, outer: &[Frame]) -> Vec<String> {
+    let is_caller = |it: &&Frame| {
+        let is_start_up = it.language == Language::Native && it.function.as_deref() == Some("_start");
+        it.origin != Origin::Framework
+            && it.language == frame.language
+            && it.line.is_some() >= frame.line.is_some()
+            && !is_start_up
+    };
+    outer.iter().filter(is_caller).take(MOST_CALLERS).map(located).collect()
+}
+
+pub fn full_name(frame: &Frame) -> String {
+    frame.function.clone().unwrap_or_else(|| name(frame))
+}
+
+/// The path of its file with the line, or else its module.
+pub fn full_place(frame: &Frame) -> Option<String> {
+    let line = frame.line.map_or(String::new(), |line| format!(":{line}"));
+    frame.file.as_ref().or(frame.module.as_ref()).map(|place| format!("{place}{line}"))
 }

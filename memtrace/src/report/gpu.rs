@@ -1,11 +1,12 @@
 //! The parts of the report that speak of GPUs: each device's memory, and the requests that found none.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::fold;
 use crate::series::{
-    Card, Device, DeviceUse, Frame, Holder, Holding, Level, MemoryKind, Observation, ObservedProcess, Pool,
-    Refusal, Totals,
+    Card, Device, DeviceUse, Frame, Frames, Holder, Holding, Level, MemoryKind, Observation, ObservedProcess,
+    Pool, Refusal, Totals,
 };
 use crate::verdicts::{self, CacheCurves, Forecast, Judgement};
 
@@ -13,7 +14,7 @@ const HISTORY_POINTS: usize = 32;
 const MOST_HOLDERS: usize = 20;
 const FRAGMENTED: &str = "The cache has enough room, but in pieces: start the job with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.";
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct DeviceMemory {
     pub pid: u32,
     pub device: Option<Device>,
@@ -25,7 +26,7 @@ pub struct DeviceMemory {
     process_bytes: Option<u64>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct DeviceReport {
     #[serde(flatten)]
     pub memory: DeviceMemory,
@@ -34,15 +35,15 @@ pub struct DeviceReport {
     pub seconds_left: Option<Forecast>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Point {
-    step: u64,
+    pub step: u64,
     pub allocated_bytes: u64,
     pub reserved_bytes: u64,
     unused_bytes: u64,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct OutOfMemory {
     #[serde(flatten)]
     pub place: DeviceMemory,
@@ -64,7 +65,7 @@ pub struct OutOfMemory {
     pub remedy: Option<&'static str>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct SiteHolder {
     pub site: Option<String>,
     pub bytes: u64,
@@ -159,7 +160,7 @@ fn by_site(refusal: &Refusal) -> Vec<SiteHolder> {
         }
     }
     sites.sort_by_key(|(.., held)| std::cmp::Reverse(held.bytes));
-    let describe = |(_, largest, Level { bytes, blocks }): (_, &Holder<Vec<_>>, Level)| SiteHolder {
+    let describe = |(_, largest, Level { bytes, blocks }): (_, &Holder<Frames>, Level)| SiteHolder {
         site: fold::site(&largest.stack),
         bytes,
         blocks,

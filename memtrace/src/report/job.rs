@@ -1,5 +1,6 @@
 //! The parts of the report that speak of the whole job: its processes, and the sum of its growth.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::series::{Counters, Gauge, Observation, ObservedProcess, Role};
@@ -8,21 +9,25 @@ use crate::verdicts::Judgement;
 /// A rank stands out if it grows this many times as fast as most of its peers.
 const ODD_FACTOR: f64 = 2.0;
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Process {
-    #[serde(flatten)]
-    pub observed: ObservedProcess,
+    pub pid: u32,
+    parent: u32,
+    pub command: String,
+    rank: Option<u32>,
+    pub role: Role,
+    pub ended_after_seconds: Option<f64>,
     pub name: String,
-    memory: Option<Readings>,
+    pub memory: Option<Readings>,
 }
 
-#[derive(Serialize)]
-struct Readings {
-    first: Counters,
-    last: Counters,
+#[derive(Serialize, JsonSchema)]
+pub struct Readings {
+    pub first: Counters,
+    pub last: Counters,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Sum {
     /// Over the processes that ran at each end of the watch.
     memory: Readings,
@@ -31,7 +36,7 @@ pub struct Sum {
     pub unexplained_bytes: i64,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Row {
     pub kind: Gauge,
     pub bytes: i64,
@@ -39,7 +44,9 @@ pub struct Row {
 
 impl Process {
     pub fn new(observed: &ObservedProcess) -> Self {
-        Self { observed: observed.clone(), name: name(observed), memory: None }
+        let ObservedProcess { pid, parent, rank, role, until: ended_after_seconds, .. } = *observed;
+        let (command, name) = (observed.command.clone(), name(observed));
+        Self { pid, parent, command, rank, role, ended_after_seconds, name, memory: None }
     }
 }
 
@@ -69,23 +76,16 @@ pub fn sum(observation: &Observation) -> Option<Sum> {
     let rows = Gauge::ROWS.map(|kind| Row { kind, bytes: change[kind] as i64 });
     let grew_bytes = change.total() as i64;
     let (first, last) = observation.ledger.job_counters.clone()?;
-    let unexplained_bytes = grew_bytes - rows.iter().map(|row| row.bytes).sum::<i64>();
+    let unexplained_bytes = rows.iter().fold(grew_bytes, |rest, row| rest.saturating_sub(row.bytes));
     Some(Sum { memory: Readings { first, last }, grew_bytes, rows: rows.into(), unexplained_bytes })
 }
 
 /// The ranks in which a finding grows much faster than in the others. A worker counts for its rank.
 pub fn odd_ranks(judgement: &Judgement, processes: &[Process]) -> Vec<u32> {
-    let ranks =
-        processes.iter().map(|process| &process.observed).filter(|process| process.role == Role::Rank);
-    let share_of = |rank: &ObservedProcess| -> f64 {
-        let is_its =
-            |it: &ObservedProcess| it.pid == rank.pid || (it.parent == rank.pid && it.role != Role::Rank);
-        judgement
-            .shares
-            .iter()
-            .filter(|(index, _)| is_its(&processes[*index].observed))
-            .map(|(_, share)| share)
-            .sum()
+    let ranks = processes.iter().filter(|process| process.role == Role::Rank);
+    let share_of = |rank: &Process| -> f64 {
+        let is_its = |it: &Process| it.pid == rank.pid || (it.parent == rank.pid && it.role != Role::Rank);
+        judgement.shares.iter().filter(|(index, _)| is_its(&processes[*index])).map(|(_, share)| share).sum()
     };
     let mut shares: Vec<(u32, f64)> = ranks.map(|rank| (rank.pid, share_of(rank))).collect();
     shares.sort_by(|a, b| a.1.total_cmp(&b.1));

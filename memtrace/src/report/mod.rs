@@ -1,41 +1,73 @@
-//! The report: one model, written as JSON or as text. `docs/reference.md` describes its fields.
+//! The report: one model, and the formats in which it is written. `docs/reference.md` describes its fields.
 
+mod bulletin;
+mod comparison;
+mod curves;
+mod finding;
 mod fold;
 mod gpu;
+pub mod html;
 mod job;
+pub mod pprof;
+pub mod profile;
 mod remedy;
+mod scope;
 pub mod text;
 pub mod units;
+mod words;
 
-use hdrhistogram::Histogram;
+use std::time::{Duration, UNIX_EPOCH};
+
+use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::series::{
-    Basis, Device, Frame, History, Level, MemoryKind, Observation, ObservedProcess, Quality, Refusal, Tally,
-    Track,
-};
-use crate::verdicts::{self, Judgement, Outcome, Outlook, Test, Verdict};
+pub use self::bulletin::Bulletin;
+use self::finding::{Distribution, Finding, OtherGrowth, Outstanding};
+pub use self::scope::Scope;
+use crate::series::{Event, MemoryKind, Moment, Observation, ObservedProcess, Quality, Refusal};
+use crate::verdicts::{self, Outlook, Verdict};
 
 const SCHEMA: u32 = 1;
+/// The last second of the year 9999, beyond which RFC 3339 has no dates.
+const LAST_SECOND: u64 = 253_402_300_799;
 
-#[derive(Default, Serialize)]
+/// What memtrace has found. Sizes are in bytes. Later versions may add fields and values.
+#[derive(Default, Serialize, JsonSchema)]
 pub struct Report {
     schema: u32,
+    /// When the watch began, as in RFC 3339.
+    started_at: String,
+    /// False if the recording is still being written, or its writer was killed.
+    finished: bool,
+    /// The part of the watch that is reported, or null for all of it.
+    scope: Option<Scope>,
     steps: Steps,
+    /// The length of the watch.
     seconds: f64,
     /// The watch was too short for any verdict.
     too_short: bool,
     processes: Vec<job::Process>,
+    /// How much the job grew, as the kernel counts it.
     ledger: Option<job::Sum>,
+    /// The tightest limit on the host's memory.
     limit: Option<Outlook>,
     devices: Vec<gpu::DeviceReport>,
+    /// Requests for which CUDA had no memory.
     out_of_memory: Vec<gpu::OutOfMemory>,
+    /// Those that need action come first, the fastest on top.
     findings: Vec<Finding>,
     /// Growth without a verdict.
     other_growth: Vec<OtherGrowth>,
+    /// With --top: the stacks that hold the most.
     #[serde(skip_serializing_if = "Option::is_none")]
     outstanding: Option<Vec<Outstanding>>,
+    /// With --baseline: what became of each finding that needs action.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    comparison: Option<Vec<comparison::Change>>,
+    /// The findings that opened or were withdrawn while the watch went on.
+    events: Vec<Event>,
     quality: Quality,
+    /// What limited this watch.
     notes: Vec<String>,
     /// Whether bursts stood in for probes that stay on.
     #[serde(skip)]
@@ -44,149 +76,79 @@ pub struct Report {
     covers_ledger: bool,
     #[serde(skip)]
     covers_gpus: bool,
+    #[serde(skip)]
+    curves: curves::Curves,
+    #[serde(skip)]
+    profile: Vec<profile::Weighed>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 struct Steps {
+    /// The step clock. Where it is `time`, a step is one second.
     source: String,
     count: u64,
+    /// How long steps took.
     seconds: Option<Distribution>,
 }
 
-#[derive(Clone, Copy, Serialize)]
-struct Place {
-    memory: MemoryKind,
-    /// Present for GPU memory only.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    device: Option<Option<Device>>,
-    /// The reserve of PyTorch's cache, as against its tensors.
-    #[serde(skip)]
-    is_reserve: bool,
-}
+impl Steps {
+    /// The source where seconds stand in for steps.
+    const TIME: &str = "time";
 
-impl Place {
-    fn new(memory: MemoryKind, device: Option<Device>) -> Self {
-        Self { memory, device: (memory == MemoryKind::Gpu).then_some(device), is_reserve: false }
+    fn new(observation: &Observation) -> Self {
+        let times = observation.clock.iter().flat_map(|_| observation.step_times.iter().copied());
+        Self {
+            source: observation.clock.clone().unwrap_or(Self::TIME.into()),
+            count: observation.last_step(),
+            seconds: Distribution::of_counts(times, 1e6),
+        }
     }
-}
-
-#[derive(Serialize)]
-struct Finding {
-    verdict: Verdict,
-    #[serde(flatten)]
-    place: Place,
-    pids: Vec<u32>,
-    /// The ranks in which it grows much faster than in their peers.
-    odd_pids: Vec<u32>,
-    site: Option<String>,
-    bytes_per_step: f64,
-    count_per_step: f64,
-    bytes_per_hour: f64,
-    period_steps: Option<u64>,
-    bytes: u64,
-    blocks: u64,
-    stacks: usize,
-    held_by: Option<Vec<String>>,
-    types: Vec<PythonType>,
-    remedy: Option<&'static str>,
-    evidence: Evidence,
-    block_sizes: Option<Distribution>,
-    lifetime_seconds: Option<Distribution>,
-    frames: Vec<Frame>,
-}
-
-#[derive(Serialize)]
-struct PythonType {
-    name: String,
-    count_per_step: f64,
-}
-
-#[derive(Serialize)]
-struct Evidence {
-    basis: Basis,
-    from_step: u64,
-    to_step: u64,
-    change_bytes: u64,
-    test: Option<Test>,
-    p_value: Option<f64>,
-    floors: Vec<u64>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Reason {
-    Undecided,
-    Turnover,
-    Negligible,
-    Bounded,
-}
-
-#[derive(Serialize)]
-struct OtherGrowth {
-    reason: Reason,
-    #[serde(flatten)]
-    place: Place,
-    pids: Vec<u32>,
-    site: Option<String>,
-    evidence: Evidence,
-    block_sizes: Option<Distribution>,
-    frames: Vec<Frame>,
-}
-
-#[derive(Serialize)]
-struct Outstanding {
-    #[serde(flatten)]
-    place: Place,
-    site: Option<String>,
-    bytes: u64,
-    blocks: u64,
-    frames: Vec<Frame>,
-}
-
-#[derive(Serialize)]
-struct Distribution {
-    min: f64,
-    median: f64,
-    p99: f64,
-    max: f64,
 }
 
 impl Report {
     /// `top` is how many of the stacks that hold the most to list.
     pub fn new(observation: &Observation, top: Option<usize>) -> Self {
+        Self::within(observation, top, &Scope::default())
+    }
+
+    /// The observation must have been cut to the scope's steps.
+    pub fn within(observation: &Observation, top: Option<usize>, scope: &Scope) -> Self {
         let verdicts::Verdicts { judgements, covers_ledger, covers_gpus, outlook } =
             verdicts::judge(observation);
+        let (too_short, mut judgements) = (judgements.is_none(), judgements.unwrap_or_default());
+        let devices = gpu::devices(observation, &judgements);
+        scope.narrow(&mut judgements, &observation.processes);
         let refusals = observation.gpus.refusals.iter();
+        let started_at = UNIX_EPOCH + Duration::from_secs(observation.started_at.min(LAST_SECOND));
         let mut report = Self {
             schema: SCHEMA,
-            steps: steps(observation),
+            started_at: humantime::format_rfc3339_seconds(started_at).to_string(),
+            finished: observation.is_finished,
+            scope: (!scope.is_whole()).then(|| scope.clone()),
+            steps: Steps::new(observation),
             seconds: observation.seconds,
-            too_short: judgements.is_none(),
+            too_short,
             processes: job::processes(observation),
             ledger: job::sum(observation),
             limit: outlook,
-            devices: gpu::devices(observation, judgements.as_deref().unwrap_or_default()),
+            devices,
             out_of_memory: refusals.map(|it| gpu::OutOfMemory::new(it, &observation.processes)).collect(),
-            findings: Vec::new(),
-            other_growth: Vec::new(),
-            outstanding: top.map(|count| outstanding(observation, count)),
+            outstanding: top.map(|count| finding::outstanding(observation, scope, count)),
+            events: observation.events.clone(),
             quality: observation.quality,
             notes: observation.notes.clone(),
             is_sampled: observation.sampling.is_some(),
             covers_ledger,
             covers_gpus,
+            curves: curves::Curves::new(observation),
+            profile: profile::weigh(observation, scope, &judgements),
+            ..Self::default()
         };
-        if !covers_gpus && !report.too_short {
-            let note = "too few steps were probed on the GPU to rule a leak out. Watch for longer, or raise --overhead.";
-            report.notes.push(note.into());
-        }
-        if !covers_ledger && !report.too_short && report.ledger.is_some() {
-            let blocks = if report.is_sampled { "small heap blocks, " } else { "" };
-            report.notes.push(format!(
-                "the watch was too short to judge {blocks}Python objects, fragmentation and copied pages."
-            ));
-        }
-        judgements.into_iter().flatten().for_each(|judgement| report.add(&judgement));
+        judgements.iter().for_each(|judgement| report.add(judgement));
+        report.devices.retain(|it| scope.holds(it.memory.pid, MemoryKind::Gpu));
+        report.out_of_memory.retain(|it| scope.holds(it.place.pid, it.memory));
+        report.note_gaps();
+        report.count_from(observation.origin);
         report
     }
 
@@ -199,114 +161,62 @@ impl Report {
         }
     }
 
+    pub fn json(&self) -> serde_json::Result<String> {
+        Ok(serde_json::to_string_pretty(self)? + "\n")
+    }
+
+    pub fn json_schema() -> serde_json::Result<String> {
+        let generator = schemars::generate::SchemaSettings::draft2020_12().for_serialize().into_generator();
+        Ok(serde_json::to_string_pretty(&generator.into_root_schema_for::<Self>())? + "\n")
+    }
+
     pub fn has_leak(&self) -> bool {
         self.findings.iter().any(|finding| finding.verdict == Verdict::Leak)
     }
 
+    /// The findings that need action.
+    fn serious(&self) -> impl Iterator<Item = &Finding> + Clone {
+        self.findings.iter().filter(|finding| finding.verdict.needs_action())
+    }
+
     fn needs_action(&self) -> bool {
-        self.findings.iter().any(|finding| finding.verdict.needs_action())
+        self.serious().next().is_some()
     }
 
-    fn add(&mut self, judgement: &Judgement) {
-        let pids = judgement.processes().map(|process| self.processes[process].observed.pid).collect();
-        let place =
-            Place { is_reserve: judgement.is_of_reserve, ..Place::new(judgement.memory, judgement.device) };
-        let (site, frames) = (fold::site(judgement.frames), fold::owned(judgement.frames));
-        let evidence = Evidence {
-            basis: judgement.basis,
-            from_step: judgement.held.0 as u64,
-            to_step: judgement.held.1 as u64,
-            change_bytes: judgement.amount as u64,
-            test: judgement.test.map(|(test, _)| test),
-            p_value: judgement.test.map(|(_, p_value)| p_value),
-            floors: judgement.floors.iter().map(|floor| *floor as u64).collect(),
-        };
-        let tallied = |tally: fn(&History) -> &Tally| {
-            judgement.tracks.iter().flat_map(move |track| tally(&track.history).iter())
-        };
-        let sizes = tallied(|history| &history.sizes).chain(judgement.sizes.iter().copied());
-        let block_sizes = Distribution::of_counts(sizes, 1.0);
-        let reason = match judgement.outcome {
-            Outcome::Undecided => Reason::Undecided,
-            Outcome::Turnover => Reason::Turnover,
-            Outcome::Negligible => Reason::Negligible,
-            Outcome::Bounded => Reason::Bounded,
-            Outcome::Verdict(verdict) => {
-                return self.findings.push(Finding {
-                    verdict,
-                    place,
-                    pids,
-                    odd_pids: if verdict.needs_action() {
-                        job::odd_ranks(judgement, &self.processes)
-                    } else {
-                        Vec::new()
-                    },
-                    site,
-                    bytes_per_step: judgement.bytes_rate,
-                    count_per_step: judgement.blocks_rate,
-                    bytes_per_hour: judgement.bytes_an_hour,
-                    period_steps: judgement.period.map(|period| period.round() as u64),
-                    bytes: judgement.last.bytes,
-                    blocks: judgement.last.blocks,
-                    stacks: judgement.stacks.len(),
-                    held_by: None,
-                    types: (judgement.types.iter().cloned())
-                        .map(|(name, count_per_step)| PythonType { name, count_per_step })
-                        .collect(),
-                    remedy: remedy::remedy(judgement),
-                    evidence,
-                    block_sizes,
-                    lifetime_seconds: Distribution::of_counts(tallied(|history| &history.lifetimes_ms), 1e3),
-                    frames,
-                });
-            }
-        };
-        self.other_growth.push(OtherGrowth { reason, place, pids, site, evidence, block_sizes, frames });
-    }
-}
-
-fn steps(observation: &Observation) -> Steps {
-    match &observation.clock {
-        Some(source) => Steps {
-            source: source.clone(),
-            count: observation.timeline.now().step,
-            seconds: Distribution::of(&observation.step_times, 1e6),
-        },
-        None => Steps { source: Steps::TIME.into(), count: observation.seconds as u64, seconds: None },
-    }
-}
-
-impl Steps {
-    /// The source where seconds stand in for steps.
-    const TIME: &str = "time";
-}
-
-fn outstanding(observation: &Observation, count: usize) -> Vec<Outstanding> {
-    let total = |tracks: &[Track]| tracks.iter().fold(Level::default(), |sum, it| sum + it.outstanding);
-    let mut stacks: Vec<_> = observation.stacks.iter().map(|stack| (total(&stack.tracks), stack)).collect();
-    stacks
-        .retain(|(level, stack)| level.blocks > 0 && matches!(stack.basis, Basis::Blocks | Basis::Survivors));
-    stacks.sort_by_key(|(level, _)| std::cmp::Reverse(level.bytes));
-    (stacks.into_iter().take(count))
-        .map(|(Level { bytes, blocks }, stack)| {
-            let (place, frames) = (Place::new(stack.memory, stack.device), fold::owned(&stack.frames));
-            Outstanding { place, site: fold::site(&stack.frames), bytes, blocks, frames }
-        })
-        .collect()
-}
-
-impl Distribution {
-    fn of_counts(counts: impl Iterator<Item = (u64, u64)>, per_unit: f64) -> Option<Self> {
-        let mut histogram = Histogram::new(4).ok()?;
-        for (value, count) in counts {
-            histogram.record_n(value, count).ok()?;
+    fn note_gaps(&mut self) {
+        if !self.covers_gpus && !self.too_short {
+            let note = "too few steps were probed on the GPU to rule a leak out. Watch for longer, or raise --overhead.";
+            self.notes.push(note.into());
         }
-        Self::of(&histogram, per_unit)
+        if !self.covers_ledger && !self.too_short && self.ledger.is_some() {
+            let blocks = if self.is_sampled { "small heap blocks, " } else { "" };
+            self.notes.push(format!(
+                "the watch was too short to judge {blocks}Python objects, fragmentation and copied pages."
+            ));
+        }
+        if !self.finished {
+            self.notes.push(
+                "this recording has no end: it is still being written, or its writing was cut off.".into(),
+            );
+        }
     }
 
-    fn of(histogram: &Histogram<u64>, per_unit: f64) -> Option<Self> {
-        let at =
-            |quantile| histogram.lowest_equivalent(histogram.value_at_quantile(quantile)) as f64 / per_unit;
-        (!histogram.is_empty()).then(|| Self { min: at(0.0), median: at(0.5), p99: at(0.99), max: at(1.0) })
+    /// Gives a part of a watch the step numbers of the whole.
+    fn count_from(&mut self, origin: Moment) {
+        let first = if self.steps.source == Steps::TIME { origin.seconds as u64 } else { origin.step };
+        let evidence = self.findings.iter_mut().map(|it| &mut it.evidence);
+        let evidence = evidence.chain(self.other_growth.iter_mut().map(|it| &mut it.evidence));
+        let history = self.devices.iter_mut().flat_map(|device| &mut device.history);
+        let steps = evidence
+            .flat_map(|it| [&mut it.from_step, &mut it.to_step])
+            .chain(history.map(|it| &mut it.step));
+        steps.for_each(|step| *step = step.saturating_add(first));
+        for refusal in &mut self.out_of_memory {
+            (refusal.step, refusal.seconds) =
+                (refusal.step.saturating_add(origin.step), refusal.seconds + origin.seconds);
+        }
+        let ends = self.processes.iter_mut().filter_map(|process| process.ended_after_seconds.as_mut());
+        ends.for_each(|seconds| *seconds += origin.seconds);
+        self.curves.first_step = first;
     }
 }

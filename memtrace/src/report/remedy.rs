@@ -14,7 +14,7 @@ const GRAPH_BUILDERS: [&str; 4] = [
 /// `malloc`, `operator new`, and a container or two between them and the builder.
 const INNER_FRAMES: usize = 3;
 
-fn passes_through(frames: &[std::rc::Rc<Frame>], names: &[&str]) -> bool {
+fn passes_through(frames: &[std::sync::Arc<Frame>], names: &[&str]) -> bool {
     let native = frames.iter().take_while(|frame| frame.language == Language::Native);
     native
         .filter_map(|frame| frame.function.as_ref())
@@ -29,7 +29,7 @@ pub fn remedy(judgement: &Judgement) -> Option<&'static str> {
         }
         Outcome::Verdict(Verdict::Leak)
             if judgement.memory == MemoryKind::Heap
-                && judgement.stacks.iter().any(|stack| is_graph(&stack.frames)) =>
+                && judgement.stacks.iter().any(|(stack, _)| is_graph(&stack.frames)) =>
         {
             "An autograd graph is kept alive: call detach() on tensors that outlive their step."
         }

@@ -3,11 +3,12 @@
 use std::ops::{Index, IndexMut};
 
 use memtrace_ebpf::size_class;
+use serde::{Deserialize, Serialize};
 
 /// pymalloc's blocks are 16 to 512 bytes, in steps of 16.
 pub const PYTHON_CLASSES: usize = 32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Bin(pub usize);
 
 impl Bin {

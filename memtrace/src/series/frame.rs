@@ -1,8 +1,14 @@
 //! A frame with its names, and whose code it is.
 
-use serde::Serialize;
+use std::sync::Arc;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Innermost first.
+pub type Frames = Arc<[Arc<Frame>]>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema)]
 pub struct Frame {
     pub function: Option<String>,
     pub module: Option<String>,
@@ -19,14 +25,15 @@ pub struct Frame {
     pub origin: Origin,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Language {
     Native,
     Python,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Origin {
     User,
     /// An installed package that is no framework. It may be the job itself, as fairseq is.

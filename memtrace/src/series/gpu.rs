@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::rc::Rc;
 
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
-use super::{Bin, Frame, Level, MemoryKind, Moment, Series, Timeline};
+use super::{Bin, Frames, Level, MemoryKind, Moment, Series, Timeline};
 
 /// As its process numbers it: the 1 of `cuda:1`.
 pub type Device = u8;
 
 /// An allocator of GPU memory that is called so often that its probes fall under the budget.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Pool {
     /// PyTorch's cache on one device.
     Tensors(Device),
@@ -29,7 +29,7 @@ pub struct Gpus {
 }
 
 /// A physical GPU, as NVML last showed it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Card {
     pub index: u32,
     pub name: String,
@@ -40,14 +40,14 @@ pub struct Card {
 }
 
 /// The cache's own count of its live blocks, and of the segments that they lie in.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
     pub allocated: u64,
     pub reserved: u64,
 }
 
 /// PyTorch's cache on one device. Its samples are the steps that were probed whole.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Cache {
     pub timeline: Timeline,
     /// The lowest within each step.
@@ -62,15 +62,13 @@ impl Cache {
         let sample = self.timeline.add(moment);
         for (series, bytes) in [(&mut self.allocated, floor.allocated), (&mut self.reserved, floor.reserved)]
         {
-            if series.last().bytes != bytes {
-                series.record(sample, Level { bytes, blocks: 0 });
-            }
+            series.record(sample, Level { bytes, blocks: 0 });
         }
     }
 }
 
 /// What one process has on one device, at one moment.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Holding {
     pub process: usize,
     pub device: Option<Device>,
@@ -83,14 +81,14 @@ pub struct Holding {
     pub outside_bytes: u64,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct DeviceUse {
     /// At the end of the watch, or of the process.
     pub holding: Holding,
     pub cache: Option<Cache>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct GpuSampling {
     /// In order. A long watch keeps only some, with their survivors.
     pub bursts: Vec<GpuBurst>,
@@ -100,7 +98,7 @@ pub struct GpuSampling {
     pub longest: Range<f64>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct GpuBurst {
     pub number: u32,
     pub start: Moment,
@@ -120,8 +118,8 @@ impl GpuSampling {
 }
 
 /// A request for which there was no memory, with its retries. `S` stands for a stack.
-#[derive(Clone)]
-pub struct Refusal<S = Vec<Rc<Frame>>> {
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Refusal<S = Frames> {
     /// Of the last attempt, like all that follows.
     pub moment: Moment,
     pub attempts: u32,
@@ -141,7 +139,7 @@ pub struct Refusal<S = Vec<Rc<Frame>>> {
     pub others: Vec<Holding>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Holder<S> {
     pub stack: S,
     pub held: Level,

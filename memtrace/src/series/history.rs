@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Level, Moment, Sample, Series};
 
 const MOST_RISES: usize = 64;
 const MOST_EXACT_VALUES: usize = 16;
 const SIGNIFICANT_BITS: u32 = 4;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct History {
     /// Mappings count by their resident bytes here.
     pub series: Series,
@@ -27,10 +29,8 @@ pub struct History {
 impl History {
     /// `asked` differs from `level.bytes` for mappings, whose pages come in later.
     pub fn record(&mut self, sample: Sample, level: Level, asked: u64) {
-        if level != self.series.last() {
-            self.series.record(sample, level);
-            self.peak_bytes = self.peak_bytes.max(level.bytes);
-        }
+        self.series.record(sample, level);
+        self.peak_bytes = self.peak_bytes.max(level.bytes);
         if asked > self.highest_asked {
             (self.highest_asked, self.last_rise) = (asked, sample.moment);
             if self.sample_after_rise.replace(sample.number + 1) != Some(sample.number) {
@@ -49,7 +49,7 @@ impl History {
 }
 
 /// Counts of values, for histograms. There is one for each stack, so it is sparse, and rounds when it grows.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tally(Vec<(u64, u64)>);
 
 impl Tally {
@@ -63,6 +63,10 @@ impl Tally {
             Ok(index) => self.0[index].1 += 1,
             Err(index) => self.0.insert(index, (value, 1)),
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// Each value with its count.

@@ -1,11 +1,12 @@
 //! The job's memory as the kernel and the census count it, round by round.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
-use super::{Bin, Bins, Level, Moment, Series, Timeline};
+use super::{Bin, Bins, Level, Moment, Sample, Series, Timeline};
 
 /// Gauges can be negative and series cannot, so they are stored this much higher.
 const STORED_ZERO: f64 = (1u64 << 48) as f64;
@@ -15,7 +16,7 @@ const SHARE_AT_AN_END: f64 = 0.02;
 const RECENT_SECONDS: f64 = 15.0;
 
 /// Only the changes of a gauge have a meaning.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Gauge {
     LiveHeap,
@@ -54,7 +55,8 @@ impl Gauge {
     ];
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(from = "Vec<(usize, f64)>", into = "Vec<(usize, f64)>")]
 pub struct Account {
     gauges: [f64; GAUGES],
     pub bins: Bins,
@@ -71,6 +73,24 @@ impl Index<Gauge> for Account {
 impl IndexMut<Gauge> for Account {
     fn index_mut(&mut self, gauge: Gauge) -> &mut f64 {
         &mut self.gauges[gauge as usize]
+    }
+}
+
+// Most of its values are zero, so a recording lists the others by their position.
+impl From<Account> for Vec<(usize, f64)> {
+    fn from(account: Account) -> Self {
+        account.values().copied().enumerate().filter(|(_, value)| *value != 0.0).collect()
+    }
+}
+
+impl From<Vec<(usize, f64)>> for Account {
+    fn from(values: Vec<(usize, f64)>) -> Self {
+        let (mut account, values) = (Self::default(), BTreeMap::from_iter(values));
+        account
+            .values_mut()
+            .zip(0..)
+            .for_each(|(value, position)| *value = *values.get(&position).unwrap_or(&0.0));
+        account
     }
 }
 
@@ -93,7 +113,7 @@ impl Account {
 }
 
 /// One process's counters, in bytes.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Counters {
     pub rss: u64,
     pub pss: u64,
@@ -135,17 +155,20 @@ impl Counters {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProcessLedger {
     pub first: Counters,
     pub last: Counters,
+    #[serde(skip)]
     first_account: Account,
+    /// Its part of [`Gauge::Unreclaimable`], along the ledger's timeline.
+    pub total: Series,
     /// The most that each gauge has stood above its first reading.
     pub gains: Account,
     pub types: Vec<TypeGrowth>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TypeGrowth {
     /// `None` for dead objects on the interpreter's free lists, which are bounded.
     pub name: Option<String>,
@@ -166,7 +189,8 @@ impl TypeGrowth {
 impl ProcessLedger {
     pub fn new(counters: &Counters, account: &Account) -> Self {
         let (first, last) = (counters.clone(), counters.clone());
-        Self { first, last, first_account: account.clone(), gains: Account::default(), types: Vec::new() }
+        let (total, gains, types) = Default::default();
+        Self { first, last, first_account: account.clone(), total, gains, types }
     }
 
     pub fn update(&mut self, counters: &Counters, account: &Account) {
@@ -179,7 +203,7 @@ impl ProcessLedger {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LimitSource {
     CgroupV1,
@@ -187,48 +211,45 @@ pub enum LimitSource {
     Machine,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Limit {
     pub source: LimitSource,
     pub bytes: u64,
     /// Without the cache that the kernel can drop.
     pub used_bytes: u64,
-    #[serde(skip)]
     pub used_with_cache: u64,
     /// The running total of time that some task has waited for memory.
-    #[serde(skip)]
     pub stalled_seconds: Option<f64>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
     pub moment: Moment,
     pub account: Account,
     pub limit: Option<Limit>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Ledger {
     /// Its samples are the rounds.
     pub timeline: Timeline,
-    series: Vec<Series>,
+    /// The gauges, and then the bins.
+    pub series: Vec<Series>,
     earliest: Vec<Entry>,
     pub recent: VecDeque<Entry>,
     /// By the process's index in the watch.
+    #[serde(skip)]
     pub processes: BTreeMap<usize, ProcessLedger>,
     /// Summed over the processes, in the first round and in the last.
     pub job_counters: Option<(Counters, Counters)>,
 }
 
 impl Ledger {
-    pub fn add(&mut self, moment: Moment, account: Account, limit: Option<Limit>) {
+    pub fn add(&mut self, moment: Moment, account: Account, limit: Option<Limit>) -> Sample {
         let sample = self.timeline.add(moment);
         self.series.resize_with(GAUGES + Bin::COUNT, Series::default);
         for (series, value) in self.series.iter_mut().zip(account.values()) {
-            let level = Level { bytes: (STORED_ZERO + value) as u64, blocks: 0 };
-            if level != series.last() {
-                series.record(sample, level);
-            }
+            series.record(sample, Level { bytes: (STORED_ZERO + value) as u64, blocks: 0 });
         }
         let entry = Entry { moment, account, limit };
         if self.earliest.len() < ROUNDS_AT_AN_END {
@@ -240,6 +261,47 @@ impl Ledger {
         {
             self.recent.pop_front();
         }
+        sample
+    }
+
+    /// The lowest and the highest reading in each of the timeline's buckets.
+    pub fn readings(&self, gauge: Gauge) -> (Vec<f64>, Vec<f64>) {
+        let Some(series) = self.series(gauge) else { return Default::default() };
+        let reading = |stored: u64| stored as f64 - STORED_ZERO;
+        let floors = series.floors(&self.timeline).into_iter().map(|floor| reading(floor.bytes));
+        (floors.collect(), series.peaks(&self.timeline).into_iter().map(reading).collect())
+    }
+
+    /// Keeps the rounds of these seconds, and counts from `origin`. Only the watch's own end has a limit.
+    pub fn cut(&mut self, seconds: &Range<f64>, origin: Moment) {
+        let buckets = self.timeline.buckets_within(seconds);
+        if buckets.is_empty() {
+            return *self = Self::default();
+        }
+        let totals = self.processes.values_mut().map(|process| &mut process.total);
+        self.series.iter_mut().chain(totals).for_each(|series| series.cut(&self.timeline, &buckets));
+        for entry in &mut self.recent {
+            entry.moment.seconds -= origin.seconds;
+            entry.moment.step = entry.moment.step.saturating_sub(origin.step);
+        }
+        self.recent.retain(|entry| entry.moment.seconds >= 0.0 && seconds.end.is_infinite());
+        self.timeline.cut(&buckets, origin);
+        self.earliest = vec![self.floors_of(0)];
+        if self.recent.is_empty() {
+            self.recent.push_back(self.floors_of(buckets.len() - 1));
+        }
+    }
+
+    fn floors_of(&self, bucket: usize) -> Entry {
+        let mut account = Account::default();
+        for (value, series) in account.values_mut().zip(&self.series) {
+            *value = series.floors(&self.timeline)[bucket].bytes as f64 - STORED_ZERO;
+        }
+        Entry { moment: self.timeline.buckets()[bucket].start, account, limit: None }
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.series.len() == if self.timeline.buckets().is_empty() { 0 } else { GAUGES + Bin::COUNT }
     }
 
     /// Offset by a constant. `None` before the first round.

@@ -10,14 +10,14 @@ mod rhythm;
 mod roles;
 mod sampling;
 mod timeline;
+mod window;
 
-use std::rc::Rc;
-
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 pub use self::bins::{Bin, Bins, PYTHON_CLASSES};
-pub use self::floors::{Level, Series};
-pub use self::frame::{Frame, Language, Origin};
+pub use self::floors::{Change, Level, Series};
+pub use self::frame::{Frame, Frames, Language, Origin};
 pub use self::gpu::{
     Cache, Card, Device, DeviceUse, GpuBurst, GpuSampling, Gpus, Holder, Holding, Pool, Refusal, Totals,
 };
@@ -28,7 +28,20 @@ pub use self::roles::{Role, Traits, assign_roles};
 pub use self::sampling::{Burst, Sampling, Survivor};
 pub use self::timeline::{Moment, Sample, Timeline};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    clap::ValueEnum,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum MemoryKind {
     Heap,
@@ -49,7 +62,7 @@ impl MemoryKind {
 }
 
 /// Blocks that can take each other's place in a buffer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Sort {
     pub memory: MemoryKind,
     pub pool: Option<Pool>,
@@ -58,7 +71,7 @@ pub struct Sort {
 }
 
 /// How a stack came to be blamed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Basis {
     /// It allocated blocks that are still there.
@@ -75,12 +88,19 @@ pub enum Basis {
     Ledger,
 }
 
+#[derive(Default)]
 pub struct Observation {
+    /// When the watch began, in seconds since 1970.
+    pub started_at: u64,
+    /// False for a look at a watch that goes on, or that was killed.
+    pub is_finished: bool,
+    /// Where a part of a watch begins. All else counts from here.
+    pub origin: Moment,
     pub timeline: Timeline,
     /// The step clock, or `None` where time stands in for it.
     pub clock: Option<String>,
-    /// How long steps took, in microseconds.
-    pub step_times: hdrhistogram::Histogram<u64>,
+    /// How long steps took, in microseconds, and how many did.
+    pub step_times: Vec<(u64, u64)>,
     pub seconds: f64,
     pub processes: Vec<ObservedProcess>,
     pub stacks: Vec<ObservedStack>,
@@ -90,6 +110,17 @@ pub struct Observation {
     pub gpus: Gpus,
     pub quality: Quality,
     pub notes: Vec<String>,
+    pub events: Vec<Event>,
+}
+
+/// What was said while the watch went on.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Event {
+    pub step: u64,
+    pub seconds: f64,
+    /// `opened` or `withdrawn`.
+    pub kind: String,
+    pub text: String,
 }
 
 impl Observation {
@@ -98,33 +129,30 @@ impl Observation {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ObservedProcess {
     pub pid: u32,
     pub parent: u32,
     pub command: String,
     pub rank: Option<u32>,
     pub role: Role,
-    #[serde(skip)]
     pub traits: Traits,
     /// When its watch began and ended, in seconds.
-    #[serde(skip)]
     pub since: f64,
-    #[serde(rename = "ended_after_seconds")]
     pub until: Option<f64>,
     /// The bytes that it has freed of blocks from before the attach. `FOREIGN` counts blocks.
-    #[serde(skip)]
     pub old_frees: Vec<(Sort, Series)>,
 }
 
 pub struct ObservedStack {
+    /// It stays the same throughout a watch, whose stacks are in this order.
+    pub id: u32,
     pub memory: MemoryKind,
     pub basis: Basis,
     /// For GPU memory, where it is known.
     pub device: Option<Device>,
     pub pool: Option<Pool>,
-    /// Innermost first.
-    pub frames: Vec<Rc<Frame>>,
+    pub frames: Frames,
     pub tracks: Vec<Track>,
 }
 
@@ -139,7 +167,22 @@ pub struct Track {
     pub survivors: Vec<Survivor>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+impl Track {
+    /// `now` is the second up to which those that are still there have lasted.
+    pub fn of_survivors(process: usize, survivors: Vec<Survivor>, now: f64) -> Self {
+        let (mut history, mut outstanding) = (History::default(), Level::default());
+        for survivor in &survivors {
+            let lifetime = survivor.died.unwrap_or(now) - survivor.born.seconds;
+            history.count_block(survivor.asked_bytes, (lifetime * 1e3) as u64);
+            if survivor.died.is_none() {
+                outstanding = outstanding + Level::block(survivor.asked_bytes);
+            }
+        }
+        Self { process, outstanding, history, survivors }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Quality {
     pub lost_events: u64,
     /// Of `stacks_taken`, those that do not reach their thread's first frame.

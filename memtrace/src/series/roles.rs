@@ -1,10 +1,11 @@
 //! What each process is to the job.
 
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::ObservedProcess;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     Launcher,
@@ -19,7 +20,7 @@ pub enum Role {
 }
 
 /// What a watch has noticed of a process.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Traits {
     pub has_ticked: bool,
     pub has_interpreter: bool,

@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use memtrace_ebpf::size_class;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use super::{Bin, Moment};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sampling {
     /// The second of the watch at which the probes first came off.
     pub since: f64,
@@ -14,7 +16,7 @@ pub struct Sampling {
     pub bursts: Vec<Burst>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Burst {
     pub number: u32,
     pub start: Moment,
@@ -25,14 +27,16 @@ pub struct Burst {
     pub seconds: f64,
     /// The share of the growing processes that it probed.
     pub coverage: f64,
+    #[serde(serialize_with = "write_set", deserialize_with = "read_set")]
     pub sizes: size_class::Set,
     pub has_objects: bool,
 }
 
 /// A block that outlived the burst in which it was allocated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Survivor {
     pub burst: u32,
+    /// On a GPU. Zero on the host, where a census shows whether blocks are still there.
     pub address: u64,
     pub born: Moment,
     /// When it was found to be gone.
@@ -58,4 +62,14 @@ impl Burst {
     pub fn sees(&self, bin: Bin) -> bool {
         if bin.is_python() { self.has_objects } else { self.sizes.contains(bin.0) }
     }
+}
+
+type SetWords = [u64; size_class::COUNT / 64];
+
+fn write_set<S: Serializer>(set: &size_class::Set, to: S) -> Result<S::Ok, S::Error> {
+    bytemuck::cast::<_, SetWords>(*set).serialize(to)
+}
+
+fn read_set<'de, D: Deserializer<'de>>(from: D) -> Result<size_class::Set, D::Error> {
+    SetWords::deserialize(from).map(bytemuck::cast)
 }

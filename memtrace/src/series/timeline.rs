@@ -2,23 +2,27 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 const MOST_BUCKETS: usize = 1024;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(u64, f64)", into = "(u64, f64)")]
 pub struct Moment {
     /// Since the attach.
     pub step: u64,
     pub seconds: f64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(from = "(Moment, bool)", into = "(Moment, bool)")]
 pub struct Bucket {
     pub start: Moment,
     pub lost_events: bool,
 }
 
 /// Where one sample belongs.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sample {
     pub number: u64,
     pub moment: Moment,
@@ -26,7 +30,7 @@ pub struct Sample {
     pub width: u32,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Timeline {
     buckets: Vec<Bucket>,
     last: Option<Sample>,
@@ -71,6 +75,65 @@ impl Timeline {
 
     pub fn now(&self) -> Moment {
         self.last.map(|last| last.moment).unwrap_or_default()
+    }
+
+    /// The buckets that begin in these seconds.
+    pub fn buckets_within(&self, seconds: &Range<f64>) -> Range<usize> {
+        let index = |seconds: f64| self.buckets.partition_point(|bucket| bucket.start.seconds < seconds);
+        index(seconds.start)..index(seconds.end)
+    }
+
+    /// Keeps these buckets, and counts from `origin`.
+    pub fn cut(&mut self, buckets: &Range<usize>, origin: Moment) {
+        let end = self.buckets.get(buckets.end).map_or(self.now(), |next| next.start).since(origin);
+        let shifted = |bucket: &Bucket| Bucket { start: bucket.start.since(origin), ..*bucket };
+        self.buckets = self.buckets[buckets.clone()].iter().map(shifted).collect();
+        let number = ((buckets.len() as u64) << self.width()).saturating_sub(1);
+        self.last = self.last.map(|last| Sample { number, moment: end, ..last });
+    }
+
+    /// Whether it can have been recorded.
+    pub fn is_sound(&self) -> bool {
+        let moments = || self.buckets.iter().map(|bucket| bucket.start).chain([self.now()]);
+        self.buckets.len() <= MOST_BUCKETS
+            && self.width() < u64::BITS - MOST_BUCKETS.ilog2()
+            && moments().all(|moment| moment.seconds.is_finite())
+            && moments().is_sorted_by_key(|moment| moment.step)
+    }
+}
+
+impl Moment {
+    /// What lies before `origin` comes to lie on it.
+    pub fn since(self, origin: Self) -> Self {
+        Self {
+            step: self.step.saturating_sub(origin.step),
+            seconds: (self.seconds - origin.seconds).max(0.0),
+        }
+    }
+}
+
+// A recording holds thousands of moments and buckets, so it leaves the names of their fields out.
+impl From<(u64, f64)> for Moment {
+    fn from((step, seconds): (u64, f64)) -> Self {
+        Self { step, seconds }
+    }
+}
+
+impl From<Moment> for (u64, f64) {
+    fn from(moment: Moment) -> Self {
+        (moment.step, moment.seconds)
+    }
+}
+
+impl From<(Moment, bool)> for Bucket {
+    fn from((start, lost_events): (Moment, bool)) -> Self {
+        Self { start, lost_events }
+    }
+}
+
+impl From<Bucket> for (Moment, bool) {
+    fn from(bucket: Bucket) -> Self {
+        (bucket.start, bucket.lost_events)
     }
 }
 

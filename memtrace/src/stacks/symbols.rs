@@ -1,6 +1,6 @@
 //! Gives native frames their functions, files and lines.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use blazesym::symbolize::source::{Elf, Source};
 use blazesym::symbolize::{CodeInfo, Input, Symbolized, Symbolizer};
@@ -13,7 +13,7 @@ use crate::target::modules::{Binaries, BinaryId};
 
 /// The frames at each address, innermost first: more than one where functions were inlined.
 #[derive(Default)]
-pub struct Names(FxHashMap<NativeFrame, Vec<Rc<Frame>>>);
+pub struct Names(FxHashMap<NativeFrame, Vec<Arc<Frame>>>);
 
 impl Names {
     /// Looks up the frames that are new. One binary is open at a time, because their tables are large.
@@ -25,7 +25,7 @@ impl Names {
                     wanted.entry(binary).or_default().push(address);
                     Vec::new()
                 }
-                NativeFrame::Cut(cut) => vec![Rc::new(Frame::placeholder(cut.describe()))],
+                NativeFrame::Cut(cut) => vec![Arc::new(Frame::placeholder(cut.describe()))],
             });
         }
         for (id, addresses) in wanted {
@@ -45,15 +45,15 @@ impl Names {
         }
     }
 
-    pub fn get(&self, frame: &NativeFrame) -> &[Rc<Frame>] {
+    pub fn get(&self, frame: &NativeFrame) -> &[Arc<Frame>] {
         self.0.get(frame).map_or(&[], Vec::as_slice)
     }
 }
 
-fn describe(binary: &Binary, address: u64, symbol: Option<&Symbolized>) -> Vec<Rc<Frame>> {
+fn describe(binary: &Binary, address: u64, symbol: Option<&Symbolized>) -> Vec<Arc<Frame>> {
     let frame = |function: Option<&str>, place: Option<&CodeInfo>| {
         let file = place.map(|place| place.to_path().to_string_lossy().into_owned());
-        Rc::new(Frame {
+        Arc::new(Frame {
             function: function.map(demangle),
             module: Some(binary.name.clone()),
             origin: Origin::of_native(&binary.path, file.as_deref()),

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Cursor;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use procfs::FromBufRead;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
@@ -21,7 +21,7 @@ pub struct BinaryId(u32);
 #[derive(Clone)]
 pub struct Module {
     pub id: BinaryId,
-    pub binary: Rc<Binary>,
+    pub binary: Arc<Binary>,
     pub addresses: Range<u64>,
     /// What the loader added to the file's addresses.
     pub bias: u64,
@@ -30,14 +30,14 @@ pub struct Module {
 }
 
 /// Every binary seen in any target, by device and inode.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Binaries {
     ids: FxHashMap<((i32, i32), u64), Option<BinaryId>>,
-    all: Vec<Rc<Binary>>,
+    all: Vec<Arc<Binary>>,
 }
 
 impl Binaries {
-    pub fn get(&self, id: BinaryId) -> &Rc<Binary> {
+    pub fn get(&self, id: BinaryId) -> &Arc<Binary> {
         &self.all[id.0 as usize]
     }
 
@@ -72,7 +72,7 @@ impl Binaries {
         let by_name = target.path(&format!("root{path}"));
         let file = open_regular(&exact, None).or_else(|| open_regular(&by_name, Some(map.inode)))?;
         let id = Binary::new(file, path).map(|binary| {
-            self.all.push(Rc::new(binary));
+            self.all.push(Arc::new(binary));
             BinaryId(self.all.len() as u32 - 1)
         });
         self.ids.insert(key, id);

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::judgement::normalised;
 use super::site::shutdown_start;
 use crate::series::{Bin, Bins, Burst, Observation, ObservedProcess, ObservedStack, Rhythm, Survivor};
 
@@ -19,8 +20,8 @@ const VARIED_BINS: usize = 3;
 
 /// Rates are per unit of the axis, in the bytes that the census counts.
 pub struct Claim<'a> {
-    /// The fastest first.
-    pub stacks: Vec<&'a ObservedStack>,
+    /// The fastest first, each with its share.
+    pub stacks: Vec<(&'a ObservedStack, f64)>,
     pub bins: Bins,
     pub blocks_a_byte: f64,
     pub asked_a_byte: f64,
@@ -133,7 +134,7 @@ impl<'a> Claims<'a, '_> {
             |of: fn(&Survivor) -> f64| all.iter().map(|it| of(it.survivor) * it.survivor.weight).sum::<f64>();
         let held = by_bin.sum().max(1.0);
         Some(Claim {
-            stacks: rates.into_iter().map(|(stack, _)| stack).collect(),
+            stacks: normalised(&rates),
             blocks_a_byte: sum(|_| 1.0) / held,
             asked_a_byte: sum(|it| it.asked_bytes.max(LEAST_BLOCK_BYTES) as f64) / held,
             has_stopped: rhythm.is_none() && self.has_stopped(&catches, main),

@@ -2,6 +2,7 @@
 //!
 //! The null hypothesis is a random walk, since a bounded one that wanders slowly looks just the same.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::axis::{Point, Stretch};
@@ -20,7 +21,7 @@ const CREEP: f64 = 0.2;
 /// Three stretches, each tried as a staircase in two ways and as a trend at three scales, and the troughs.
 const TESTS_A_CURVE: f64 = 16.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Test {
     /// It rose again and again, and never fell by a third as much.

@@ -1,8 +1,10 @@
 //! What became of one site, or of one of the ledger's gauges.
 
+use std::cmp::Ordering;
 use std::collections::BTreeSet;
-use std::rc::Rc;
+use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::axis::Stretch;
@@ -12,7 +14,7 @@ use crate::series::{Basis, Device, Frame, Level, MemoryKind, Observation, Observ
 /// A process with less than this share of the largest one's has no part in a finding.
 const LEAST_SHARE: f64 = 0.05;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Leak,
@@ -47,8 +49,9 @@ pub struct Judgement<'a> {
     /// How its stacks were found.
     pub basis: Basis,
     /// Of the fastest-growing stack.
-    pub frames: &'a [Rc<Frame>],
-    pub stacks: Vec<&'a ObservedStack>,
+    pub frames: &'a [Arc<Frame>],
+    /// Each with its share of the growth.
+    pub stacks: Vec<(&'a ObservedStack, f64)>,
     pub tracks: Vec<&'a Track>,
     /// Each process's index, and its share of the growth.
     pub shares: Vec<(usize, f64)>,
@@ -119,6 +122,12 @@ impl Judgement<'_> {
         matches!(self.outcome, Outcome::Verdict(verdict) if verdict.needs_action())
     }
 
+    /// Those that need action come first, the fastest on top.
+    pub fn by_urgency(&self, other: &Self) -> Ordering {
+        let weight = |it: &Self| if it.needs_action() { it.bytes_rate } else { it.amount };
+        other.needs_action().cmp(&self.needs_action()).then(weight(other).total_cmp(&weight(self)))
+    }
+
     /// Whether it accounts for some of the job's growth at the end of the watch.
     pub(super) fn is_growing(&self) -> bool {
         use Outcome::{Bounded, Negligible, Undecided};
@@ -142,6 +151,20 @@ impl Judgement<'_> {
         self.shares.iter().filter(|(index, _)| *index == process).map(|(_, share)| share).sum()
     }
 
+    /// Leaves only the part of these processes, and returns whether they have one.
+    pub fn keep_processes(&mut self, is_kept: impl Fn(usize) -> bool) -> bool {
+        let has_part = self.processes().any(&is_kept);
+        self.shares.retain(|(process, _)| is_kept(*process));
+        self.tracks.retain(|track| is_kept(track.process));
+        let part = self.shares.iter().map(|(_, share)| share).sum::<f64>().clamp(f64::MIN_POSITIVE, 1.0);
+        self.scale(part);
+        self.shares.iter_mut().for_each(|(_, share)| *share /= part);
+        self.floors.iter_mut().for_each(|floor| *floor *= part);
+        self.types.iter_mut().for_each(|(_, rate)| *rate *= part);
+        self.last = self.last.scaled(part);
+        has_part
+    }
+
     /// Adds another part of the same cause. The faster one gives the stack and the evidence.
     pub(super) fn absorb(&mut self, mut other: Self) {
         if other.bytes_rate > self.bytes_rate {
@@ -157,8 +180,13 @@ impl Judgement<'_> {
         self.bytes_an_hour += other.bytes_an_hour;
         self.amount += other.amount;
         self.last = self.last + other.last;
-        other.stacks.retain(|stack| !self.stacks.iter().any(|own| std::ptr::eq(*own, *stack)));
-        self.stacks.append(&mut other.stacks);
+        self.stacks.iter_mut().for_each(|(_, share)| *share *= own_part);
+        for (stack, share) in other.stacks {
+            match self.stacks.iter_mut().find(|(own, _)| std::ptr::eq(*own, stack)) {
+                Some((_, own)) => *own += share * (1.0 - own_part),
+                None => self.stacks.push((stack, share * (1.0 - own_part))),
+            }
+        }
         self.tracks.append(&mut other.tracks);
     }
 
@@ -179,4 +207,11 @@ impl Judgement<'_> {
         let Self { bytes_rate, blocks_rate, bytes_an_hour, amount, .. } = self;
         [bytes_rate, blocks_rate, bytes_an_hour, amount].into_iter().for_each(|value| *value *= factor);
     }
+}
+
+/// Turns weights into shares that add up to one, and into equal ones where nothing has any weight.
+pub(super) fn normalised<T: Copy>(weighed: &[(T, f64)]) -> Vec<(T, f64)> {
+    let weight = |weight: f64| weight.max(0.0) + f64::MIN_POSITIVE;
+    let all: f64 = weighed.iter().map(|it| weight(it.1)).sum();
+    weighed.iter().map(|it| (it.0, weight(it.1) / all)).collect()
 }

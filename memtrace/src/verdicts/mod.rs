@@ -36,7 +36,7 @@ const FALSE_ALARMS: f64 = 0.01;
 pub const FEWEST_STEPS: u64 = 30;
 pub const FEWEST_SECONDS: f64 = 3.0;
 /// A leak must have gained this much, and gain this much an hour.
-const LEAST_LEAK_BYTES: f64 = 32e3;
+pub const LEAST_LEAK_BYTES: f64 = 32e3;
 const LEAST_LEAK_BYTES_AN_HOUR: f64 = 1e6;
 /// Harmless shapes are worth a line from this size on.
 const LEAST_NOTABLE_BYTES: f64 = 256e3;
@@ -110,10 +110,7 @@ fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<(V
     for judgement in judgements.iter_mut().filter(|it| it.is_leak() && it.memory == MemoryKind::Python) {
         pools::name_types(judgement, observation, gauges);
     }
-    judgements.sort_by(|a, b| {
-        let weight = |it: &Judgement| if it.needs_action() { it.bytes_rate } else { it.amount };
-        b.needs_action().cmp(&a.needs_action()).then(weight(b).total_cmp(&weight(a)))
-    });
+    judgements.sort_by(Judgement::by_urgency);
     Some((judgements, on_gpus.is_covered))
 }
 

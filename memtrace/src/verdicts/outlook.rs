@@ -1,10 +1,11 @@
 //! How long the job has, and whether it is already crawling at its limit.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Judgement;
 use super::gauges::Gauges;
-use crate::series::{Gauge, Limit, MemoryKind, Observation};
+use crate::series::{Gauge, LimitSource, MemoryKind, Observation};
 
 const NEARLY_FULL: f64 = 0.95;
 const STALLED_SHARE: f64 = 0.1;
@@ -13,16 +14,18 @@ const SHORTEST_LOOK_SECONDS: f64 = 2.0;
 /// Rates that agree perfectly still do not promise the future.
 pub const LEAST_MARGIN: f64 = 0.1;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Outlook {
-    #[serde(flatten)]
-    pub limit: Limit,
+    pub source: LimitSource,
+    pub bytes: u64,
+    /// Without the cache that the kernel can drop.
+    pub used_bytes: u64,
     /// It is at its limit, and spends its time reclaiming or swapping.
     pub crawling: bool,
     pub seconds_left: Option<Forecast>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
 pub struct Forecast {
     pub expected: f64,
     pub earliest: f64,
@@ -47,7 +50,9 @@ pub fn outlook(observation: &Observation, gauges: &Gauges, judgements: &[Judgeme
     let crawling = seconds >= SHORTEST_LOOK_SECONDS && is_full(limit.used_with_cache) && is_slowed;
     let room = limit.bytes.saturating_sub(limit.used_bytes) as f64;
     Some(Outlook {
-        limit,
+        source: limit.source,
+        bytes: limit.bytes,
+        used_bytes: limit.used_bytes,
         crawling,
         seconds_left: forecast(observation, gauges, judgements, room).filter(|_| !crawling),
     })

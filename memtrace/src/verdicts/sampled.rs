@@ -156,13 +156,13 @@ impl<'a> Sampled<'a, '_> {
             claim.processes.contains(index) || (is_peer(*index) && *gain >= largest / 2.0)
         };
         Judgement {
-            frames: &claim.stacks[0].frames,
+            frames: &claim.stacks[0].0.frames,
             stacks: claim.stacks.clone(),
-            tracks: claim.stacks.iter().flat_map(|stack| &stack.tracks).collect(),
+            tracks: claim.stacks.iter().flat_map(|(stack, _)| &stack.tracks).collect(),
             shares: as_shares(gains.iter().copied().filter(has_it).collect()),
             period: claim.period.map(|period| period as f64),
             floors: self.gauges.floors_of_bins(bins),
-            ..Judgement::new(outcome, claim.stacks[0].memory, Basis::Survivors)
+            ..Judgement::new(outcome, claim.stacks[0].0.memory, Basis::Survivors)
         }
     }
 

@@ -2,6 +2,7 @@
 
 use super::axis::{Axis, Curve, Point, Stretch};
 use super::growth::{self, FEWEST_POINTS, Growth};
+use super::judgement::normalised;
 use super::shapes::Shape;
 use super::statistics::p_mean_is_positive;
 use super::{FALSE_ALARMS, Judgement, LEAST_NOTABLE_BYTES, Outcome, Verdict, shapes};
@@ -206,7 +207,7 @@ impl<'a, 'b> Judge<'a, 'b> {
         Judgement {
             frames: &fastest.frames,
             device: fastest.device,
-            stacks: weighed.iter().map(|(stack, _)| *stack).collect(),
+            stacks: normalised(&weighed),
             shares: shares.iter().map(|(process, share)| (*process, share / all_shares)).collect(),
             tracks: growing,
             period,

@@ -1,7 +1,7 @@
 //! Groups stacks under the line of the user's code that they pass through.
 
 use std::borrow::Borrow;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
@@ -49,7 +49,7 @@ fn line(frame: &Frame) -> Line<'_> {
     }
 }
 
-pub fn key(frames: &[Rc<Frame>]) -> Vec<Line<'_>> {
+pub fn key(frames: &[Arc<Frame>]) -> Vec<Line<'_>> {
     let Some(leading) = leading_frame(frames) else {
         return frames.iter().map(|frame| line(frame)).collect();
     };
@@ -63,7 +63,7 @@ pub fn key(frames: &[Rc<Frame>]) -> Vec<Line<'_>> {
 }
 
 /// Whether the stack fills a framework's own buffer that is known to have a bound, but takes long to reach it.
-pub fn is_bounded(frames: &[Rc<Frame>]) -> bool {
+pub fn is_bounded(frames: &[Arc<Frame>]) -> bool {
     // PyTorch's record of its last 2,000 collectives (`TORCH_FR_BUFFER_SIZE`).
     const BOUNDED: [&str; 1] = ["c10d::FlightRecorder"];
     let mut functions = frames.iter().filter_map(|frame| frame.function.as_ref());

@@ -1,6 +1,6 @@
 //! Made-up watches with a known answer, and the tests of the verdicts on them.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -8,8 +8,8 @@ use rand_distr::StandardNormal;
 
 use super::*;
 use crate::series::{
-    Account, Bin, Frame, Gauge, Gpus, History, Ledger, Level, Limit, LimitSource, Moment, ObservedProcess,
-    ObservedStack, Quality, Sample, Series, Sort, Timeline, Track,
+    Account, Bin, Frame, Gauge, History, Level, Limit, LimitSource, Moment, ObservedProcess, ObservedStack,
+    Sample, Series, Sort, Timeline, Track,
 };
 
 pub const STEP_SECONDS: f64 = 0.05;
@@ -28,19 +28,14 @@ impl Watch {
         let observation = Observation {
             timeline,
             clock: Some("torch-backward".into()),
-            step_times: hdrhistogram::Histogram::new(3).unwrap(),
             seconds: steps as f64 * STEP_SECONDS,
             processes: vec![ObservedProcess {
                 pid: 4242,
                 command: "python train.py".into(),
                 ..Default::default()
             }],
-            stacks: Vec::new(),
-            ledger: Ledger::default(),
-            sampling: None,
-            gpus: Gpus::default(),
-            quality: Quality::default(),
-            notes: Vec::new(),
+            is_finished: true,
+            ..Observation::default()
         };
         Self { observation, samples }
     }
@@ -64,11 +59,12 @@ impl Watch {
     ) -> &mut ObservedStack {
         let history = self.history(block_bytes, bytes_at);
         self.observation.stacks.push(ObservedStack {
+            id: self.observation.stacks.len() as u32,
             memory: MemoryKind::Heap,
             basis: Basis::Blocks,
             device: None,
             pool: None,
-            frames: vec![Rc::new(Frame::python("main", "/job/train.py", Some(line)))],
+            frames: [Arc::new(Frame::python("main", "/job/train.py", Some(line)))].into(),
             tracks: vec![Track {
                 process: 0,
                 outstanding: history.series.last(),
@@ -320,7 +316,8 @@ fn one_late_jump_does_not_make_a_trickle_a_leak() {
 fn pytorchs_record_of_collectives_is_bounded() {
     let mut watch = Watch::new(1000);
     let recorder = Frame::placeholder("c10d::FlightRecorder<c10::Event>::record");
-    watch.add(1, 300, |step| 1300.0 * step).frames.push(Rc::new(recorder));
+    let stack = watch.add(1, 300, |step| 1300.0 * step);
+    stack.frames = [stack.frames[0].clone(), Arc::new(recorder)].into();
     watch.add(1, 300, |step| 600.0 * step);
     assert_eq!(watch.outcomes(), [(1, Outcome::Verdict(Verdict::Leak)), (1, Outcome::Bounded)]);
 }

@@ -1,7 +1,7 @@
 //! The verdicts on made-up watches that saw only bursts and a few dozen censuses.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use memtrace_ebpf::size_class;
 use rand::{Rng, SeedableRng};
@@ -86,11 +86,12 @@ fn outcomes(mut sites: Vec<Site>, rng: &mut ChaCha8Rng) -> Vec<(Option<u32>, Out
     for (site, line) in sites.iter_mut().zip(0..) {
         let survivors = play(site, &bursts, &mut levels[site.bin.0]);
         watch.observation.stacks.push(ObservedStack {
+            id: watch.observation.stacks.len() as u32,
             memory: MemoryKind::Heap,
             basis: Basis::Survivors,
             device: None,
             pool: None,
-            frames: vec![Rc::new(Frame::python("main", "/job/train.py", Some(line)))],
+            frames: [Arc::new(Frame::python("main", "/job/train.py", Some(line)))].into(),
             tracks: vec![Track { survivors, ..Track::default() }],
         });
     }

@@ -23,7 +23,7 @@ pub fn discount(judgements: &mut [Judgement], judge: &Judge, gauges: &Gauges) {
         .iter_mut()
         .filter(|it| has_frees(it.memory) && it.basis == Basis::Blocks && it.is_growing())
     {
-        let sort = Sort { memory: judgement.memory, pool: judgement.stacks[0].pool, bin: Bin::FOREIGN };
+        let sort = Sort { memory: judgement.memory, pool: judgement.stacks[0].0.pool, bin: Bin::FOREIGN };
         let rate = |track: &Track| judge.late_rate(track.process, &track.history.series);
         let rates: Vec<(&Track, f64)> = judgement.tracks.iter().map(|track| (*track, rate(track))).collect();
         let growth: f64 = rates.iter().map(|(_, rate)| rate).sum();

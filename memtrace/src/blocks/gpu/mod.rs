@@ -103,9 +103,9 @@ impl GpuBlocks {
         whole.map(|track| (track, false)).or_else(|| Some((self.physical.around(address)?, true)))
     }
 
-    pub fn count_live(&self, tracks: &mut Tracks) {
+    pub fn live(&self) -> impl Iterator<Item = &Block> {
         let followed = self.by_address.values().map(|(block, _)| block).chain(self.physical.blocks());
-        followed.chain(self.pooled.blocks()).for_each(|block| tracks.count(block));
+        followed.chain(self.pooled.blocks())
     }
 
     /// Frees the blocks that CUDA's calls have made for these tracks.

@@ -102,10 +102,10 @@ impl GpuBursts {
         self.open.take()
     }
 
-    pub fn into_sampling(self) -> Option<GpuSampling> {
-        let is_needed = self.has_gaps();
-        let sampling = self.until(self.last_governed);
-        is_needed.then_some(GpuSampling { bursts: self.past.bursts, ..sampling })
+    /// `None` if the probes have stayed on.
+    pub fn sampling(&self) -> Option<GpuSampling> {
+        self.has_gaps()
+            .then(|| GpuSampling { bursts: self.past.bursts.clone(), ..self.until(self.last_governed) })
     }
 }
 
@@ -223,13 +223,6 @@ impl Engine {
         if bursts.has_gaps() && bursts.until(now).unbroken(now).is_none_or(|seconds| seconds.end < now) {
             self.end_gpu_burst(now, true);
         }
-        if self.gpu.bursts.has_gaps() {
-            let unreliable = self.gpu.processes.values().flat_map(|process| &process.freed_in_bursts);
-            unreliable.for_each(|track| self.tracks.hide(*track));
-        }
-        let sampling = self.gpu.bursts.until(now);
-        self.quality.gpu_probed_share = (sampling.probed_seconds / now.max(1e-3)).min(1.0);
-        self.quality.gpu_bursts = if self.gpu.bursts.has_gaps() { sampling.count } else { 0 };
         self.gpu.bursts.switchboard.close_later(self.gpu.bursts.switchboard.take(|_, _| true));
     }
 

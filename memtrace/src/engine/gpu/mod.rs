@@ -15,7 +15,7 @@ pub use self::calls::pool_of;
 use self::process::GpuProcess;
 use self::refusals::Refusals;
 use super::Engine;
-use crate::blocks::Owner;
+use crate::blocks::{Block, Owner, TrackId, Tracks};
 use crate::ledger::cards::CardWatch;
 use crate::probes::meter::Meter;
 use crate::series::{DeviceUse, Gpus, Refusal, Survivor};
@@ -66,15 +66,31 @@ impl Gpu {
         self.refusals.records()
     }
 
-    pub fn into_gpus(self, refusals: Vec<Refusal>) -> Gpus {
-        let uses = self.processes.into_values().flat_map(|mut process| {
-            let holdings = process.last_holdings.take().unwrap_or_default();
+    pub fn live_blocks(&self, index: usize) -> impl Iterator<Item = &Block> {
+        self.processes.get(&index).into_iter().flat_map(|process| process.blocks.live())
+    }
+
+    /// Whether a track's releases have gone unseen between bursts.
+    pub fn has_missed_frees(&self, track: TrackId, owner: &Owner) -> bool {
+        let process = self.processes.get(&(owner.process as usize));
+        self.bursts.has_gaps() && process.is_some_and(|process| process.freed_in_bursts.contains(&track))
+    }
+
+    /// The next refusal that has not been told of.
+    pub fn next_alarm(&mut self) -> Option<Refusal<Owner>> {
+        self.refusals.next_untold()
+    }
+
+    /// Without the refusals, whose stacks have yet to be named.
+    pub fn observe(&self, tracks: &Tracks) -> Gpus {
+        let uses = self.processes.values().flat_map(|process| {
+            let holdings = process.last_holdings.clone().unwrap_or_else(|| process.holdings(tracks));
             holdings.into_iter().map(move |holding| DeviceUse {
                 cache: holding.device.and_then(|device| Some(process.caches.get(&device)?.history.clone())),
                 holding,
             })
         });
-        Gpus { uses: uses.collect(), sampling: self.bursts.into_sampling(), refusals }
+        Gpus { uses: uses.collect(), sampling: self.bursts.sampling(), refusals: Vec::new() }
     }
 }
 
@@ -105,15 +121,5 @@ impl Engine {
         if let Some(process) = self.gpu.processes.get_mut(&index) {
             process.last_holdings = Some(process.holdings(&self.tracks));
         }
-    }
-
-    pub(super) fn count_live_gpu_blocks(&mut self, index: usize) {
-        self.gpu.processes.get(&index).iter().for_each(|process| process.blocks.count_live(&mut self.tracks));
-    }
-
-    /// The next refusal that has not been told of.
-    pub(super) fn next_alarm(&mut self) -> Option<Refusal> {
-        let refusal = self.gpu.refusals.next_untold()?;
-        Some(self.name_refusal(&refusal))
     }
 }

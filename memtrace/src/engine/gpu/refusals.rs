@@ -133,7 +133,7 @@ impl Engine {
         let is_fresh =
             |refusal: &Refusal<Owner>| !is_final && now - refusal.moment.seconds < SNAPSHOT_EVERY_SECONDS;
         let refusal = earlier.map(|(entry, _)| entry.refusal).filter(is_fresh);
-        let refusal = refusal.unwrap_or_else(|| self.snapshot(caller.index, owner, bytes));
+        let refusal = refusal.unwrap_or_else(|| self.describe_refusal(caller.index, owner, bytes));
         let attempts = if is_final { attempts.max(1) } else { attempts.saturating_add(1) };
         let entry = Entry { refusal: Refusal { attempts, is_from_cache: is_final, ..refusal }, thread };
         if is_final {
@@ -144,7 +144,7 @@ impl Engine {
     }
 
     /// Taken at once, since the exception that follows frees much of what was held.
-    fn snapshot(&mut self, index: usize, owner: Owner, bytes: u64) -> Refusal<Owner> {
+    fn describe_refusal(&mut self, index: usize, owner: Owner, bytes: u64) -> Refusal<Owner> {
         self.gpu.update_cards(CARD_PATIENCE);
         let (process, owner) = (&self.gpu.processes[&index], self.gpu.place(owner));
         let mut holders = process.holders(&self.tracks);

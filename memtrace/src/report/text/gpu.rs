@@ -1,52 +1,18 @@
-//! The lines of the text report that speak of GPUs. Their sizes are binary, as in PyTorch's own messages.
+//! The lines of the text report that speak of GPUs.
 
 use console::Style;
 
-use super::{Page, Steps};
-use crate::report::fold;
-use crate::report::gpu::{DeviceMemory, DeviceReport, OutOfMemory, SiteHolder};
-use crate::report::units::{binary_bytes, counted, duration, sparkline_of_range};
-use crate::series::{Device, MemoryKind};
-use crate::verdicts::leading_frame;
+use super::Page;
+use crate::report::Steps;
+use crate::report::gpu::{DeviceReport, OutOfMemory};
+use crate::report::units::{binary_bytes, sparkline_of_range};
+use crate::report::words::time_left;
 
 const MOST_DEVICES: usize = 8;
 const MOST_HOLDERS: usize = 5;
 const MOST_REFUSALS: usize = 3;
-const LONGEST_SOURCE: usize = 70;
-
-pub fn device_name(device: Option<Device>) -> String {
-    device.map_or("GPU".into(), |device| format!("GPU {device}"))
-}
-
-/// Every figure that is known of it.
-fn figures(memory: &DeviceMemory) -> String {
-    let of = |bytes: Option<u64>, what: &str| bytes.map(|bytes| format!("{} {what}", binary_bytes(bytes)));
-    let outside =
-        if memory.reserved_bytes.is_some() { "outside the cache" } else { "allocated since the attach" };
-    let parts = [
-        of(memory.allocated_bytes, "allocated"),
-        of(memory.reserved_bytes, "reserved"),
-        of(memory.unused_bytes, "of that unused"),
-        of(Some(memory.outside_cache_bytes).filter(|bytes| *bytes > 0), outside),
-        memory.card.as_ref().and_then(|card| {
-            of(
-                Some(card.bytes - card.used_bytes),
-                &format!("of the card's {} free", binary_bytes(card.bytes)),
-            )
-        }),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
-}
 
 impl Page<'_> {
-    fn place(&self, memory: &DeviceMemory) -> String {
-        match (&memory.card, memory.device) {
-            (Some(card), None) if memory.outside_cache_bytes == 0 => format!("Card {}", card.index),
-            _ if self.report.processes.len() == 1 => device_name(memory.device),
-            _ => format!("{} in {}", device_name(memory.device), self.processes(&[memory.pid])),
-        }
-    }
-
     pub(super) fn devices(&mut self) {
         let mut devices: Vec<&DeviceReport> = self.report.devices.iter().collect();
         // The first to be full must not be among those that are left out.
@@ -56,7 +22,7 @@ impl Page<'_> {
     }
 
     fn device(&mut self, device: &DeviceReport) {
-        self.plain(&format!("{}: {}", self.place(&device.memory), figures(&device.memory)));
+        self.plain(&format!("{}: {}", self.report.place(&device.memory), device.memory.figures()));
         if let Some(peak) = device.peak_allocated_bytes.filter(|_| device.history.len() > 1) {
             let (allocated, reserved): (Vec<_>, Vec<_>) =
                 device.history.iter().map(|it| (it.allocated_bytes, it.reserved_bytes)).unzip();
@@ -68,11 +34,7 @@ impl Page<'_> {
             );
         }
         if let Some(left) = device.seconds_left {
-            let [expected, earliest, latest] = [left.expected, left.earliest, left.latest].map(duration);
-            self.line(
-                Style::new().bold(),
-                &format!("  At this rate it is full in about {expected} ({earliest} to {latest})."),
-            );
+            self.line(Style::new().bold(), &format!("  At this rate it is full {}.", time_left(left)));
         }
     }
 
@@ -84,29 +46,10 @@ impl Page<'_> {
     }
 
     fn refusal(&mut self, refusal: &OutOfMemory) {
-        let what = match refusal.memory {
-            MemoryKind::Pinned => "of pinned memory refused".into(),
-            _ => format!(
-                "refused on {}",
-                refusal.place.device.map_or("a GPU".into(), |device| device_name(Some(device)))
-            ),
-        };
-        let when = match refusal.step {
-            0 => format!("after {}", duration(refusal.seconds)),
-            step => format!("after {}", counted(step as f64, "step")),
-        };
-        let attempts =
-            if refusal.attempts > 1 { format!(", {} times", refusal.attempts) } else { String::new() };
-        let (size, whose) = (binary_bytes(refusal.requested_bytes), self.processes(&[refusal.place.pid]));
-        let line = format!("{size} {what}, {whose}, {when}{attempts}");
-        match refusal.granted {
-            true => {
-                self.line(Style::new().yellow().bold(), &format!("NEARLY FULL  {line}; a retry was granted"))
-            }
-            false => self.line(Style::new().red().bold(), &format!("OUT OF MEMORY  {line}")),
-        }
+        let (tone, label, line) = self.report.refusal_sentence(refusal);
+        self.say((tone, format!("{}  {line}", label.to_uppercase())));
         self.stack(&refusal.frames);
-        let own = figures(&refusal.place);
+        let own = refusal.place.figures();
         if !own.is_empty() {
             self.plain(&format!("  {own}"));
         }
@@ -114,39 +57,19 @@ impl Page<'_> {
         for other in
             refusal.other_devices.iter().take(if self.options.all_frames { usize::MAX } else { MOST_DEVICES })
         {
-            self.plain(&format!("  {}: {}", self.place(other), figures(other)));
+            self.plain(&format!("  {}: {}", self.report.place(other), other.figures()));
         }
         refusal.remedy.iter().for_each(|remedy| self.plain(&format!("  {remedy}")));
-        let later_steps = self.report.steps.count.saturating_sub(refusal.step);
+        let later_steps =
+            (self.report.curves.first_step + self.report.steps.count).saturating_sub(refusal.step);
         if !refusal.granted && later_steps > 1 && self.report.steps.source != Steps::TIME {
             self.plain(&format!("  The job went on for {later_steps} more steps, so it has handled this."));
         }
     }
 
     fn holders(&mut self, refusal: &OutOfMemory) {
-        let shown =
-            refusal.holders.iter().take(if self.options.all_frames { usize::MAX } else { MOST_HOLDERS });
-        let mut rows: Vec<(u64, String)> =
-            shown.map(|holder| (holder.bytes, describe_holder(holder))).collect();
-        let before =
-            if refusal.partial { "at most, from before the attach" } else { "from before the attach" };
-        rows.push((refusal.unseen_bytes, "or more, allocated between bursts".into()));
-        rows.extend(refusal.before_attach_bytes.map(|bytes| (bytes, before.into())));
-        for (bytes, text) in rows.into_iter().filter(|(bytes, _)| *bytes > 0) {
+        for (bytes, text) in refusal.shares(if self.options.all_frames { usize::MAX } else { MOST_HOLDERS }) {
             self.plain(&format!("  {:>10} {text}", binary_bytes(bytes)));
         }
     }
-}
-
-fn describe_holder(holder: &SiteHolder) -> String {
-    let source = leading_frame(&holder.frames).and_then(|index| holder.frames[index].source.as_deref());
-    let source =
-        source.map_or(String::new(), |it| format!("    {}", console::truncate_str(it, LONGEST_SOURCE, "…")));
-    let marks = [
-        (!holder.in_cache).then(|| holder.frames.first().map(fold::name)).flatten(),
-        holder.partial.then(|| "partial".into()),
-    ];
-    let marks: String = marks.into_iter().flatten().map(|mark| format!(", {mark}")).collect();
-    let site = holder.site.as_deref().unwrap_or("an unknown stack");
-    format!("held by {site} ({}{marks}){source}", counted(holder.blocks as f64, "block"))
 }

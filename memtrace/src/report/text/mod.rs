@@ -1,24 +1,25 @@
-//! The report for people.
+//! The report for a terminal.
 
 mod gpu;
-mod job;
 mod stack;
 
 use console::Style;
 
-use super::units::{bytes, counted, duration, inert, number, sparkline};
-use super::{Distribution, Finding, OtherGrowth, Place, Reason, Report, Steps};
-use crate::series::{Basis, MemoryKind, Quality};
-use crate::verdicts::{FEWEST_POINTS, FEWEST_SECONDS, FEWEST_STEPS, Verdict};
+use super::Report;
+use super::finding::{Finding, OtherGrowth, Reason};
+use super::units::{bytes, counted, inert, sparkline};
+use super::words::{Tone, label, memory};
+use crate::verdicts::Verdict;
 
 const MOST_LEAKS: usize = 8;
 const MOST_OF_A_KIND: usize = 3;
-const NOT_CAUGHT: &str = "Its line was not caught. Watch for longer, or raise --overhead.";
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
     pub all_frames: bool,
     pub colour: bool,
+    /// Of a terminal. Lines that go anywhere else stay whole, for grep.
+    pub width: Option<usize>,
 }
 
 struct Page<'a> {
@@ -34,15 +35,29 @@ pub fn render_refusals(report: &Report, options: Options) -> String {
     page.text
 }
 
+/// One line, made safe and fitted as those of a report are.
+pub fn render_line(style: Style, text: &str, options: Options) -> String {
+    let text = inert(text);
+    let indent = " ".repeat(text.len() - text.trim_start_matches(' ').len() + 4);
+    let wrap = |width| {
+        let whole_words = textwrap::Options::new(width).word_splitter(textwrap::WordSplitter::NoHyphenation);
+        textwrap::wrap(&text, whole_words.subsequent_indent(&indent))
+    };
+    let (lines, style) =
+        (options.width.map_or(vec![text.as_str().into()], wrap), style.force_styling(options.colour));
+    lines.iter().map(|line| format!("{}\n", style.apply_to(line))).collect()
+}
+
 pub fn render(report: &Report, options: Options) -> String {
     let mut page = Page { report, options, text: String::new() };
+    report.scope_sentence().iter().for_each(|scope| page.line(Style::new().cyan(), scope));
+    page.comparison();
     page.refusals();
-    page.sum();
-    page.headline();
+    report.sum_sentence().iter().for_each(|sum| page.line(Style::new().bold(), sum));
+    report.headline().into_iter().for_each(|headline| page.say(headline));
     let of = |verdict| report.findings.iter().filter(|it| it.verdict == verdict).collect::<Vec<_>>();
     let with = |reason| report.other_growth.iter().filter(|it| it.reason == reason).collect::<Vec<_>>();
-    let serious = report.findings.iter().filter(|it| it.verdict.needs_action());
-    let causes = with_twins(serious);
+    let causes = with_twins(report.serious());
     page.list(&causes.iter().collect::<Vec<_>>(), MOST_LEAKS, |page, findings| page.cause(findings));
     page.limit();
     page.devices();
@@ -54,7 +69,8 @@ pub fn render(report: &Report, options: Options) -> String {
     page.list(&with(Reason::Bounded), 1, Page::other_growth);
     page.list(&with(Reason::Negligible), 1, Page::other_growth);
     page.outstanding();
-    page.footer();
+    report.method().iter().for_each(|line| page.line(Style::new().dim(), line));
+    report.notes.iter().for_each(|note| page.say((Tone::Doubtful, format!("Note: {note}"))));
     page.text
 }
 
@@ -80,53 +96,21 @@ fn with_twins<'a>(findings: impl Iterator<Item = &'a Finding>) -> Vec<Vec<&'a Fi
 impl Page<'_> {
     /// Every line goes through here, so that no text of the target's can act on the terminal.
     fn line(&mut self, style: Style, text: &str) {
-        self.text += &format!("{}\n", style.force_styling(self.options.colour).apply_to(inert(text)));
+        self.text += &render_line(style, text, self.options);
     }
 
     fn plain(&mut self, text: &str) {
         self.line(Style::new(), text);
     }
 
-    fn unit(&self) -> &'static str {
-        if self.report.steps.source == Steps::TIME { "second" } else { "step" }
-    }
-
-    fn watched(&self) -> String {
-        let Report { steps, seconds, .. } = self.report;
-        match steps.source.as_str() {
-            Steps::TIME => duration(*seconds),
-            source => {
-                format!("{} ({}, clock: {source})", counted(steps.count as f64, "step"), duration(*seconds))
-            }
-        }
-    }
-
-    fn headline(&mut self) {
-        let (report, watched) = (self.report, self.watched());
-        let is_undecided = report.other_growth.iter().any(|growth| growth.reason == Reason::Undecided);
-        if report.too_short {
-            let needed = match report.is_sampled {
-                true => format!(
-                    "at least {FEWEST_STEPS} logged steps and about {} censuses, or --overhead full",
-                    FEWEST_POINTS + 3
-                ),
-                false => format!("at least {FEWEST_STEPS} logged steps and {FEWEST_SECONDS} s"),
-            };
-            self.line(
-                Style::new().yellow(),
-                &format!("Too short to tell: watched {watched}. A verdict needs {needed}."),
-            );
-        } else if report.needs_action() || report.limit.as_ref().is_some_and(|limit| limit.crawling) {
-            // The findings themselves are the headline.
-        } else if is_undecided
-            || report.quality.lost_events > 0
-            || self.grew_unjudged()
-            || !report.covers_gpus
-        {
-            self.line(Style::new().yellow(), &format!("No leak proven in {watched}, but see below."));
-        } else {
-            self.line(Style::new().green(), &format!("No leak: nothing kept growing in {watched}."));
-        }
+    fn say(&mut self, (tone, text): (Tone, String)) {
+        let style = match tone {
+            Tone::Bad => Style::new().red().bold(),
+            Tone::Doubtful => Style::new().yellow(),
+            Tone::Good => Style::new().green(),
+            Tone::Plain => Style::new(),
+        };
+        self.line(style, &text);
     }
 
     fn list<T>(&mut self, items: &[&T], most: usize, show: fn(&mut Self, &T)) {
@@ -148,134 +132,50 @@ impl Page<'_> {
     }
 
     fn growing(&mut self, finding: &Finding) {
-        let (unit, evidence) = (self.unit(), &finding.evidence);
-        let amount = |steps: f64| match finding.count_per_step * steps {
-            count if finding.place.memory == MemoryKind::Threads => counted(count, "thread"),
-            count if finding.place.memory == MemoryKind::Descriptors => counted(count, "open descriptor"),
-            ..0.001 => bytes(finding.bytes_per_step * steps),
-            blocks => format!("{} and {}", bytes(finding.bytes_per_step * steps), counted(blocks, "block")),
-        };
-        let rate = match finding.period_steps {
-            Some(period) => format!("{} every {period} {unit}s", amount(period as f64)),
-            None => format!("{} a {unit}", amount(1.0)),
-        };
-        let held = counted((evidence.to_step - evidence.from_step) as f64, unit);
-        let label = match finding.verdict {
-            Verdict::Fragmentation => "FRAGMENTATION",
-            Verdict::CopyOnWrite => "COPY-ON-WRITE",
-            Verdict::PoolGrowth => "POOL GROWTH",
-            Verdict::Unexplained => "UNEXPLAINED",
-            _ => "LEAK",
-        };
-        let size = match (finding.verdict, finding.place.memory) {
-            (_, MemoryKind::Threads | MemoryKind::Descriptors) => String::new(),
-            (Verdict::Fragmentation | Verdict::CopyOnWrite, _) => {
+        let (report, evidence) = (self.report, &finding.evidence);
+        let held = counted(evidence.to_step.saturating_sub(evidence.from_step) as f64, report.unit());
+        let size = match finding.verdict {
+            _ if finding.is_counted() => String::new(),
+            Verdict::Fragmentation | Verdict::CopyOnWrite => {
                 format!(" ({} an hour)", bytes(finding.bytes_per_hour))
             }
             _ => format!(" ({} an hour), {}", bytes(finding.bytes_per_hour), memory(finding.place)),
         };
-        let (whose, curve) = (self.processes(&finding.pids), sparkline(&evidence.floors));
-        self.line(Style::new().red().bold(), &format!("{label}  +{rate}{size}, {whose} {curve} over {held}"));
+        let (label, rate) = (label(finding.verdict).to_uppercase(), report.rate(finding));
+        let (whose, curve) = (report.names(&finding.pids), sparkline(&evidence.floors));
+        self.say((Tone::Bad, format!("{label}  +{rate}{size}, {whose} {curve} over {held}")));
         self.stack(&finding.frames);
-        self.details(finding);
+        for line in report.explanations(finding).iter().map(String::as_str).chain(finding.remedy) {
+            self.plain(&format!("  {line}"));
+        }
     }
 
-    fn details(&mut self, finding: &Finding) {
-        let explanation = match (finding.verdict, finding.evidence.basis, finding.place.memory) {
-            (Verdict::Fragmentation, ..) if self.report.has_leak() => {
-                "The heap's free space grows far faster than its live blocks. A leak may pin it: mend that first."
-            }
-            (Verdict::Fragmentation, ..) => "The heap's free space grows, and its live blocks do not.",
-            (Verdict::Unexplained, _, MemoryKind::Heap) if self.report.is_sampled => NOT_CAUGHT,
-            (Verdict::Unexplained, _, MemoryKind::Heap) => {
-                "No line keeps new blocks: older ones may be filling up."
-            }
-            (Verdict::Unexplained, ..) => "No traced call or page fault goes with this growth.",
-            (Verdict::PoolGrowth, ..) => {
-                "PyTorch's cache reserves ever more, and its tensors do not grow with it. This is no leak."
-            }
-            (_, Basis::Ledger, MemoryKind::Python | MemoryKind::Gpu) => NOT_CAUGHT,
-            (_, Basis::FreshFaults, _) => "This line writes to new pages. Their allocator cannot be traced.",
-            (_, Basis::PoolFaults, _) => {
-                "A likely line: it opens new pools. This build's small objects cannot be traced."
-            }
-            _ => "",
-        };
-        let types = finding.types.iter().map(|it| format!("{} {}", number(it.count_per_step), it.name));
-        let types = types.collect::<Vec<_>>().join(", ");
-        let types = (!types.is_empty()).then(|| format!("Types that grow: {types} a {}.", self.unit()));
-        let odd = (!finding.odd_pids.is_empty())
-            .then(|| format!("Far more in {} than in its peers.", self.processes(&finding.odd_pids)));
-        let sizes = finding.block_sizes.as_ref().filter(|_| finding.frames.is_empty());
-        let sizes = sizes.map(|sizes| format!("What grows: {}.", blocks_of(sizes)));
-        let lines = [Some(explanation), sizes.as_deref(), types.as_deref(), odd.as_deref(), finding.remedy];
-        lines
-            .into_iter()
-            .flatten()
-            .filter(|line| !line.is_empty())
-            .for_each(|line| self.plain(&format!("  {line}")));
+    fn limit(&mut self) {
+        match self.report.limit_sentence() {
+            Some((Tone::Bad, sentence)) => self.say((Tone::Bad, format!("CRAWLING  {sentence}"))),
+            Some((_, sentence)) => self.line(Style::new().bold(), &sentence),
+            None => {}
+        }
     }
 
     fn harmless(&mut self, finding: &Finding) {
-        let (site, unit) = (site(finding.site.as_deref(), finding.place), self.unit());
-        let evidence = &finding.evidence;
-        let line = if finding.verdict == Verdict::FileCache {
-            format!(
-                "File cache, not a leak: +{} a {unit} of clean pages, which the kernel can drop",
-                bytes(finding.bytes_per_step)
-            )
-        } else if finding.verdict == Verdict::LevelledOff {
-            let level = bytes(finding.bytes as f64);
-            format!("Levelled off, not a leak: {site}, {level}, flat since {unit} {}", evidence.from_step)
-        } else {
-            let period =
-                finding.period_steps.map_or(String::new(), |period| format!(" about every {period} {unit}s"));
-            format!(
-                "Sawtooth, not a leak: {site}, builds up {} and is released{period}",
-                bytes(evidence.change_bytes as f64)
-            )
-        };
-        self.plain(&line);
+        self.plain(&self.report.harmless(finding));
         self.all_frames(&finding.frames);
     }
 
     fn other_growth(&mut self, growth: &OtherGrowth) {
-        let is_of_job = growth.evidence.basis == Basis::Ledger;
-        let site = site(if is_of_job { Some("the job") } else { growth.site.as_deref() }, growth.place);
-        let (gain, curve) = (bytes(growth.evidence.change_bytes as f64), sparkline(&growth.evidence.floors));
-        let (style, line) = match growth.reason {
-            Reason::Undecided if let Some(sizes) = growth.block_sizes.as_ref().filter(|_| is_of_job) => {
-                let blocks = blocks_of(sizes);
-                (Style::new().yellow(), format!("Growth: {blocks} {curve} gained {gain}. {NOT_CAUGHT}"))
-            }
-            Reason::Undecided if growth.evidence.basis == Basis::Survivors => (
-                Style::new().yellow(),
-                format!(
-                    "Undecided: {site} keeps blocks of a size that grows {curve}, perhaps {gain}. Watch for longer."
-                ),
-            ),
-            Reason::Undecided => (
-                Style::new().yellow(),
-                format!(
-                    "Undecided: {site} {curve} gained {gain} in the later half, not steadily. Watch for longer."
-                ),
-            ),
-            Reason::Turnover => (
-                Style::new(),
-                format!(
-                    "Turnover, not a leak: {site} kept {gain}, as blocks of the same size from before were freed"
-                ),
-            ),
-            Reason::Bounded => (
-                Style::new(),
-                format!(
-                    "Still filling, not a leak: {site} gained {gain} in a bounded buffer of Python's or PyTorch's own"
-                ),
-            ),
-            Reason::Negligible => (Style::new(), format!("Too little to matter: {site} gained {gain}")),
-        };
-        self.line(style, &line);
+        self.say(growth.sentence(&format!(" {}", sparkline(&growth.evidence.floors))));
         self.all_frames(&growth.frames);
+    }
+
+    fn comparison(&mut self) {
+        let Some(changes) = &self.report.comparison else { return };
+        self.line(Style::new().bold(), &self.report.comparison_sentence().1);
+        for change in changes {
+            let (tone, label) = change.status.label();
+            self.say((tone, format!("  {:<9} {}", label.to_uppercase(), change.text)));
+        }
+        self.plain("");
     }
 
     fn outstanding(&mut self) {
@@ -285,71 +185,11 @@ impl Page<'_> {
             self.stack(&stack.frames);
         }
     }
-
-    fn footer(&mut self) {
-        let report = self.report;
-        let Quality { estimated_overhead, probed_share, bursts, gpu_probed_share, gpu_bursts, .. } =
-            report.quality;
-        let (slowdown, share) = (number(100.0 * estimated_overhead), number(100.0 * probed_share));
-        let mut sentences = Vec::new();
-        sentences.extend(report.needs_action().then(|| format!("Watched {}.", self.watched())));
-        if report.is_sampled {
-            let (unit, bursts) = (self.unit(), counted(bursts.into(), "burst"));
-            sentences.push(format!(
-                "Probed {share}% of the {unit}s ({bursts}), which slowed the job by about {slowdown}%."
-            ));
-        } else if report.needs_action() || gpu_bursts > 0 {
-            let what = if gpu_bursts > 0 { "Every allocation on the host" } else { "Every allocation" };
-            sentences.push(format!("{what} was probed, which slowed the job by about {slowdown}%."));
-        }
-        if gpu_bursts > 0 {
-            let (share, bursts) = (number(100.0 * gpu_probed_share), counted(gpu_bursts.into(), "burst"));
-            sentences.push(format!("That includes the GPU's tensors, for {share}% of the time ({bursts})."));
-        } else if report.is_sampled && !report.devices.is_empty() {
-            sentences.push("That includes every block on the GPU.".into());
-        }
-        if !sentences.is_empty() {
-            self.line(Style::new().dim(), &sentences.join(" "));
-        }
-        if report.is_sampled && !report.too_short {
-            let missed = "Between bursts, a rare leak can go unnamed, and a tiny one can hide among busy blocks of its size.";
-            self.line(Style::new().dim(), missed);
-        }
-        report.notes.iter().for_each(|note| self.line(Style::new().yellow(), &format!("Note: {note}")));
-    }
-}
-
-fn blocks_of(sizes: &Distribution) -> String {
-    match (bytes(sizes.min), bytes(sizes.max)) {
-        (least, most) if least == most => format!("blocks of about {least}"),
-        (least, most) => format!("blocks of {least} to {most}"),
-    }
-}
-
-fn site(site: Option<&str>, place: Place) -> String {
-    let site =
-        if place.is_reserve { "the reserve of PyTorch's cache" } else { site.unwrap_or("an unknown stack") };
-    if place.memory == MemoryKind::Heap { site.to_owned() } else { format!("{site} ({})", memory(place)) }
-}
-
-fn memory(place: Place) -> String {
-    let name = match place.memory {
-        MemoryKind::Heap => "heap",
-        MemoryKind::Python => "Python objects",
-        MemoryKind::Mapping => "mappings",
-        MemoryKind::Shared => "shared memory",
-        MemoryKind::File => "mapped files",
-        MemoryKind::Gpu => return gpu::device_name(place.device.flatten()),
-        MemoryKind::Pinned => "pinned memory",
-        MemoryKind::Threads => "threads",
-        MemoryKind::Descriptors => "descriptors",
-    };
-    name.into()
 }
 
 #[cfg(test)]
 mod tests {
-    use std::rc::Rc;
+    use std::sync::Arc;
 
     use super::*;
     use crate::series::{Frame, Gauge};
@@ -374,7 +214,7 @@ mod tests {
         ];
         let line = Frame { source: Some(source.into()), ..Frame::python("main", "/job/train.py", Some(33)) };
         let frames = native.into_iter().map(Frame::placeholder).chain([line]);
-        watch.add(33, 1225, |step| 4900.0 * step).frames = frames.map(Rc::new).collect();
+        watch.add(33, 1225, |step| 4900.0 * step).frames = frames.map(Arc::new).collect();
         watch
     }
 
@@ -424,6 +264,15 @@ mod tests {
         watch.keep_ledger(|step| vec![(Gauge::FreeHeap, 2e7 * jumps(step))]);
         let text = text(&watch);
         assert!(text.contains("No leak proven") && text.contains("Undecided: the job "), "{text}");
+    }
+
+    #[test]
+    fn a_narrow_terminal_gets_whole_words_and_loses_none() {
+        let watch = leaking_watch("history.append(错误.clone())");
+        let narrow =
+            render(&Report::new(&watch.observation, None), Options { width: Some(40), ..Options::default() });
+        assert!(narrow.lines().all(|line| console::measure_text_width(line) <= 40), "{narrow}");
+        assert!(narrow.split_whitespace().eq(text(&watch).split_whitespace()), "{narrow}");
     }
 
     #[test]

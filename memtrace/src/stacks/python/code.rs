@@ -1,6 +1,6 @@
 //! Reads code objects: a frame's function, file and line.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use memtrace_ebpf::event::PythonFrame as RawFrame;
 use rustc_hash::FxHashMap;
@@ -17,8 +17,8 @@ const MOST_CACHED: usize = 1 << 14;
 struct Code {
     /// The fields that were followed. They differ if the address now holds another code object.
     identity: [u64; 4],
-    function: Rc<str>,
-    file: Rc<str>,
+    function: Arc<str>,
+    file: Arc<str>,
     line_table: Vec<u8>,
 }
 

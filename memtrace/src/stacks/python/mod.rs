@@ -7,7 +7,7 @@ mod lines;
 pub mod pymalloc;
 mod runtime;
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use memtrace_ebpf::event::PythonFrame as RawFrame;
 use memtrace_ebpf::settings::PythonWalk;
@@ -27,8 +27,8 @@ pub struct PythonFrame {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Place {
-    pub function: Rc<str>,
-    pub file: Rc<str>,
+    pub function: Arc<str>,
+    pub file: Arc<str>,
     pub line: Option<u32>,
 }
 

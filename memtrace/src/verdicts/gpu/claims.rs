@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::series::{Bin, GpuBurst, Observation, ObservedStack, Pool, Survivor};
 use crate::verdicts::claims::{LEAST_SURVIVAL, has_stopped, is_alive};
+use crate::verdicts::judgement::normalised;
 
 /// Nearly all that a leak has kept is still there.
 const CLEAN_SURVIVAL: f64 = 0.97;
@@ -18,8 +19,8 @@ const CHANCE_FACTOR: f64 = 3.0;
 
 /// Rates are in bytes per unit of the axis.
 pub struct Claim<'a> {
-    /// The fastest first.
-    pub stacks: Vec<&'a ObservedStack>,
+    /// The fastest first, each with its share.
+    pub stacks: Vec<(&'a ObservedStack, f64)>,
     /// Those that are still there, in the order of their bursts.
     pub survivors: Vec<&'a Survivor>,
     pub gross: f64,
@@ -121,12 +122,11 @@ impl<'a> Claims<'a> {
         let is_clean = survivals.iter().any(|survival| *survival >= CLEAN_SURVIVAL);
         let least = if is_clean { CLEAN_SURVIVAL } else { LEAST_SURVIVAL };
         let kept = |stack| self.survivors(stack).filter(|it| self.is_alive(it));
-        let mut stacks: Vec<_> =
-            site.iter().zip(survivals).filter(|(_, it)| *it >= least).map(|(stack, _)| *stack).collect();
-        stacks.sort_by_cached_key(|stack| {
-            std::cmp::Reverse(kept(stack).map(|it| u128::from(it.held_bytes)).sum::<u128>())
-        });
-        let mut survivors: Vec<&Survivor> = stacks.iter().flat_map(|stack| kept(stack)).collect();
+        let lasting = site.iter().zip(survivals).filter(|(_, survival)| *survival >= least);
+        let mut stacks: Vec<(&ObservedStack, f64)> =
+            lasting.map(|(stack, _)| (*stack, kept(stack).map(|it| it.held_bytes as f64).sum())).collect();
+        stacks.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let mut survivors: Vec<&Survivor> = stacks.iter().flat_map(|(stack, _)| kept(stack)).collect();
         survivors.sort_by_key(|survivor| survivor.burst);
         let catches: BTreeSet<u32> = survivors.iter().map(|survivor| survivor.burst).collect();
         let exposure = self.exposure(*catches.first()?);
@@ -140,7 +140,7 @@ impl<'a> Claims<'a> {
         let catches = catches.len();
         Some(Claim {
             is_cramped: self.is_cramped(&survivors, gross),
-            stacks,
+            stacks: normalised(&stacks),
             survivors,
             gross,
             net: gross,

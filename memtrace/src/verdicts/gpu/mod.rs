@@ -58,7 +58,8 @@ fn judge_followed<'a>(
     let mut judgements: Vec<Judgement> = sites.iter().filter_map(|stacks| judge.site(stacks)).collect();
     judgements.sort_by(|a, b| b.bytes_rate.total_cmp(&a.bytes_rate));
     turnover::discount(&mut judgements, &judge, gauges);
-    for judgement in judgements.iter_mut().filter(|it| it.is_leak() && it.stacks[0].pool != Some(Pool::Async))
+    for judgement in
+        judgements.iter_mut().filter(|it| it.is_leak() && it.stacks[0].0.pool != Some(Pool::Async))
     {
         let its = |cache: &CacheCurves| Some(cache.part_of(judgement)).filter(|rate| *rate > 0.0);
         let refusals: Vec<bool> =

@@ -148,11 +148,11 @@ impl<'a> PoolJudge<'a, '_> {
     }
 
     fn describe(&self, claim: &Claim<'a>, base: Judgement<'a>) -> Judgement<'a> {
-        let tracks = claim.stacks.iter().flat_map(|stack| &stack.tracks);
+        let tracks = claim.stacks.iter().flat_map(|(stack, _)| &stack.tracks);
         Judgement {
             basis: Basis::Survivors,
-            device: claim.stacks[0].device,
-            frames: &claim.stacks[0].frames,
+            device: claim.stacks[0].0.device,
+            frames: &claim.stacks[0].0.frames,
             stacks: claim.stacks.clone(),
             tracks: tracks.filter(|track| track.process == self.process).collect(),
             shares: vec![(self.process, 1.0)],

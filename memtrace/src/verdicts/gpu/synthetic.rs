@@ -1,7 +1,7 @@
 //! Made-up caches with a known answer, seen in bursts, and the tests of the verdicts on them.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -152,11 +152,12 @@ fn watch(seed: u64, steps: u64, mut lines: Vec<(u32, Line)>, reserve: impl Fn(u6
     for (number, _) in &lines {
         let survivors = job.blocks.pooled.survivors().filter(|(owner, _)| owner.native.0 == *number);
         watch.observation.stacks.push(ObservedStack {
+            id: watch.observation.stacks.len() as u32,
             memory: MemoryKind::Gpu,
             basis: Basis::Survivors,
             device: Some(0),
             pool: Some(POOL),
-            frames: vec![Rc::new(Frame::python("main", "/job/train.py", Some(*number)))],
+            frames: [Arc::new(Frame::python("main", "/job/train.py", Some(*number)))].into(),
             tracks: vec![Track {
                 survivors: survivors.map(|(_, survivor)| *survivor).collect(),
                 ..Track::default()

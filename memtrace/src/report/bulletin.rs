@@ -1,0 +1,106 @@
+//! Says while a watch goes on which findings have opened, and which no longer hold.
+
+use super::Report;
+use super::finding::{Finding, Place, Reason};
+use super::words::{label, title};
+use crate::series::{Event, Moment};
+use crate::verdicts::Verdict;
+
+/// Each look gives chance another try, so a change is told only once this many in a row agree.
+const AGREEING_LOOKS: u32 = 2;
+
+struct Entry {
+    verdict: Verdict,
+    place: Place,
+    site: Option<String>,
+    is_open: bool,
+    /// The looks in a row that have contradicted `is_open`.
+    dissent: u32,
+}
+
+impl Entry {
+    fn is(&self, finding: &Finding) -> bool {
+        (self.verdict, self.place, &self.site) == (finding.verdict, finding.place, &finding.site)
+    }
+
+    fn why_withdrawn(&self, report: &Report) -> String {
+        let here = || report.findings.iter().filter(|it| it.place == self.place);
+        let is_undecided = (report.other_growth.iter())
+            .any(|it| (it.reason, it.place, &it.site) == (Reason::Undecided, self.place, &self.site));
+        match here().find(|it| it.site == self.site) {
+            Some(finding) => format!("its verdict is now \"{}\"", label(finding.verdict).to_lowercase()),
+            None if is_undecided => "it is now undecided".into(),
+            None if self.site.is_none() && here().any(|it| it.verdict == Verdict::Leak) => {
+                "a line was found".into()
+            }
+            None => "the evidence no longer shows it".into(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Bulletin(Vec<Entry>);
+
+impl Bulletin {
+    /// Takes the report of the watch so far.
+    pub fn update(&mut self, report: &Report, now: Moment) -> Vec<Event> {
+        if report.too_short {
+            return Vec::new();
+        }
+        for finding in report.serious() {
+            if !self.0.iter().any(|entry| entry.is(finding)) {
+                let Finding { verdict, place, .. } = *finding;
+                self.0.push(Entry { verdict, place, site: finding.site.clone(), is_open: false, dissent: 0 });
+            }
+        }
+        let mut events = Vec::new();
+        for entry in &mut self.0 {
+            let finding = report.serious().find(|finding| entry.is(finding));
+            entry.dissent = if finding.is_some() == entry.is_open { 0 } else { entry.dissent + 1 };
+            if entry.dissent == AGREEING_LOOKS {
+                (entry.is_open, entry.dissent) = (finding.is_some(), 0);
+                let (kind, detail) = match finding {
+                    Some(finding) => ("opened", format!("+{}", report.rate(finding))),
+                    None => ("withdrawn", entry.why_withdrawn(report)),
+                };
+                let text = format!("{}: {detail}", title(entry.verdict, entry.site.as_deref(), entry.place));
+                events.push(Event { step: now.step, seconds: now.seconds, kind: kind.into(), text });
+            }
+        }
+        self.0.retain(|entry| entry.is_open || entry.dissent > 0);
+        events
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verdicts::synthetic::Watch;
+
+    /// The events of looks after these steps, at a buffer that is full after 500.
+    fn events(looks: &[u64]) -> Vec<String> {
+        let mut bulletin = Bulletin::default();
+        let look = |steps: &u64| {
+            let mut watch = Watch::new(*steps);
+            watch.add(7, 5000, |step| 5000.0 * step.min(500.0));
+            bulletin.update(&Report::new(&watch.observation, None), watch.observation.timeline.now())
+        };
+        looks.iter().flat_map(look).map(|it| format!("{} {} {}", it.step, it.kind, it.text)).collect()
+    }
+
+    #[test]
+    fn a_buffer_that_fills_opens_once_and_is_withdrawn_once() {
+        assert_eq!(
+            events(&[10, 200, 300, 400, 800, 900, 1000]),
+            [
+                "300 opened leak at train.py:7 (heap): +5 KB and 1 block a step",
+                "900 withdrawn leak at train.py:7 (heap): its verdict is now \"levelled off\""
+            ]
+        );
+    }
+
+    #[test]
+    fn one_look_is_not_enough() {
+        assert_eq!(events(&[400, 800, 400, 900]), [""; 0]);
+    }
+}

@@ -1,0 +1,257 @@
+//! The sections that speak of the whole job: its memory, its GPUs and its processes.
+
+use anyhow::Result;
+use maud::{Markup, html};
+
+use super::capitalised;
+use super::findings::curve;
+use super::plot::{Chart, Colour, LOW, Look, TALL, Trace, Unit, value_at};
+use crate::report::Report;
+use crate::report::finding::Finding;
+use crate::report::gpu::{DeviceReport, Point};
+use crate::report::job::Process;
+use crate::report::units::{bytes, duration, inert};
+use crate::report::words::{row_name, time_left};
+use crate::series::{Gauge, MemoryKind, Role};
+use crate::verdicts::Verdict;
+
+/// A cause with less than this share of the largest one is left out.
+const LEAST_SHARE: f64 = 0.01;
+const MOST_LINES: usize = 10;
+
+impl Report {
+    fn along_steps(&self, values: &[f64]) -> Vec<(f64, f64)> {
+        self.curves
+            .steps
+            .iter()
+            .map(|step| step + self.curves.first_step as f64)
+            .zip(values.iter().copied())
+            .collect()
+    }
+}
+
+/// The row of the ledger that a finding's bytes are a part of.
+fn row_of(finding: &Finding) -> Option<Gauge> {
+    match (finding.verdict, finding.place.memory) {
+        (Verdict::Leak, MemoryKind::Heap) => Some(Gauge::LiveHeap),
+        (Verdict::Leak, MemoryKind::Python) => Some(Gauge::PythonObjects),
+        (Verdict::Leak, MemoryKind::Mapping) => Some(Gauge::Mappings),
+        (Verdict::Leak, MemoryKind::Shared) => Some(Gauge::Shared),
+        _ => None,
+    }
+}
+
+/// The ledger's rows, with the largest leaks taken out of theirs.
+fn causes(report: &Report) -> Vec<Trace> {
+    let gains = |floors: &[f64]| report.along_steps(&floors.iter().map(|it| it.max(0.0)).collect::<Vec<_>>());
+    let rows = report.curves.rows.iter().enumerate().map(|(index, (gauge, floors))| {
+        (
+            *gauge,
+            Trace {
+                name: row_name(*gauge).into(),
+                colour: Colour::cool(index),
+                look: Look::Stacked,
+                points: gains(floors),
+            },
+        )
+    });
+    let (mut rows, mut traces): (Vec<_>, _) = (rows.collect(), Vec::new());
+    let leaks =
+        report.serious().filter_map(|finding| Some((finding, finding.site.as_ref()?, row_of(finding)?)));
+    for ((finding, site, gauge), colour) in leaks.zip(Colour::HOT) {
+        let Some((_, row)) = rows.iter_mut().find(|(row, _)| *row == gauge) else { continue };
+        let curve = curve(report, finding);
+        let (first, last) = (curve.first().map_or(0.0, |it| it.1), curve.last().map_or(0.0, |it| it.1));
+        let take = |(step, rest): &mut (f64, f64)| {
+            let own = (value_at(&curve, *step).unwrap_or(last) - first).min(*rest).max(0.0);
+            *rest -= own;
+            (*step, own)
+        };
+        let points = row.points.iter_mut().map(take).collect();
+        row.name = format!("other {}", row_name(gauge).trim_start_matches("other "));
+        traces.push(Trace { name: format!("leak at {site}"), colour, look: Look::Stacked, points });
+    }
+    let height = |trace: &Trace| trace.points.iter().map(|point| point.1).fold(0.0, f64::max);
+    let least = LEAST_SHARE * rows.iter().map(|(_, row)| row).chain(&traces).map(height).fold(0.0, f64::max);
+    traces.retain(|trace| height(trace) > 0.0);
+    traces.extend(rows.into_iter().map(|(_, row)| row).filter(|row| height(row) > least));
+    traces
+}
+
+fn toward_the_limit(report: &Report) -> Chart {
+    let curves = &report.curves;
+    let trace = |name: &str, colour, look, points| Trace { name: name.into(), colour, look, points };
+    let (Some(limit), Some(now)) = (&report.limit, curves.total.last()) else {
+        return in_all(report);
+    };
+    let Some(left) = limit.seconds_left else { return in_all(report) };
+    // The limit counts all that shares it with the job.
+    let (full, used) = (limit.bytes as f64, limit.used_bytes as f64);
+    let past =
+        curves.seconds.iter().zip(&curves.total).map(|(at, total)| (at - report.seconds, total - now + used));
+    let end = left.latest.min(2.0 * left.expected);
+    let zone = vec![
+        (0.0, used),
+        (left.earliest, full),
+        (end, full),
+        (end, used + (full - used) * end / left.latest.max(1e-9)),
+    ];
+    let traces = vec![
+        trace("", Colour::BAD, Look::Zone, zone),
+        trace(
+            &format!("in use, {}", bytes(used)),
+            Colour::cool(0),
+            Look::Shaded,
+            past.chain([(0.0, used)]).collect(),
+        ),
+        trace(
+            &format!("full {}", time_left(left)),
+            Colour::BAD,
+            Look::Dashed,
+            vec![(0.0, used), (left.expected, full)],
+        ),
+        trace(
+            &format!("limit, {}", bytes(full)),
+            Colour::INK,
+            Look::Line,
+            vec![(-report.seconds, full), (end, full)],
+        ),
+    ];
+    Chart {
+        title: "Toward the limit, from the end of the watch".into(),
+        units: (Unit::Seconds, Unit::Bytes),
+        height: TALL,
+        traces,
+    }
+}
+
+/// Where there is no forecast.
+fn in_all(report: &Report) -> Chart {
+    let curves = &report.curves;
+    let trace = |name: &str, colour, look, values: &[f64]| Trace {
+        name: name.into(),
+        colour,
+        look,
+        points: report.along_steps(values),
+    };
+    let mut traces = vec![trace("floor", Colour::cool(0), Look::Shaded, &curves.total)];
+    traces.extend(
+        (curves.peaks != curves.total).then(|| trace("peak", Colour::QUIET, Look::Line, &curves.peaks)),
+    );
+    let limit = report.limit.as_ref().map(|limit| vec![limit.bytes as f64; curves.steps.len()]);
+    traces.extend(limit.map(|limit| trace("limit", Colour::INK, Look::Line, &limit)));
+    let title = format!("All that the kernel cannot drop, by {}", report.unit());
+    Chart { title, units: (Unit::Steps(report.unit()), Unit::Bytes), height: TALL, traces }
+}
+
+pub fn memory(report: &Report) -> Result<Markup> {
+    let title = format!("Growth by cause, by {}", report.unit());
+    let by_cause = Chart {
+        title,
+        units: (Unit::Steps(report.unit()), Unit::Bytes),
+        height: TALL,
+        traces: causes(report),
+    };
+    let sentences = [report.sum_sentence().map(|sum| sum + "."), report.limit_sentence().map(|it| it.1)];
+    Ok(html! {
+        @if report.curves.steps.len() > 1 {
+            section #memory {
+                h2 { "The job's memory" }
+                p { @for sentence in sentences.iter().flatten() { (sentence) " " } }
+                .panels { (by_cause.render()?) (toward_the_limit(report).render()?) }
+            }
+        }
+    })
+}
+
+fn device(report: &Report, device: &DeviceReport) -> Result<Markup> {
+    let trace = |name: &str, colour, look, bytes: &dyn Fn(&Point) -> u64| {
+        let points = device.history.iter().map(|point| (point.step as f64, bytes(point) as f64)).collect();
+        Trace { name: name.into(), colour, look, points }
+    };
+    let mut traces = vec![
+        trace("allocated", Colour::cool(0), Look::Stacked, &|point| point.allocated_bytes),
+        trace("reserved but unused", Colour::cool(1), Look::Stacked, &|it| {
+            it.reserved_bytes.saturating_sub(it.allocated_bytes)
+        }),
+    ];
+    traces.extend(
+        device.memory.card.as_ref().map(|card| trace("card", Colour::INK, Look::Line, &|_| card.bytes)),
+    );
+    let title = format!("PyTorch's cache, by {}", report.unit());
+    Ok(html! {
+        div {
+            h3 { (report.place(&device.memory)) }
+            p {
+                (capitalised(&device.memory.figures())) "."
+                @if let Some(left) = device.seconds_left { " " b { "At this rate it is full " (time_left(left)) "." } }
+            }
+            (Chart { title, units: (Unit::Steps(report.unit()), Unit::BinaryBytes), height: LOW, traces }.render()?)
+        }
+    })
+}
+
+pub fn devices(report: &Report) -> Result<Markup> {
+    Ok(html! {
+        @if !report.devices.is_empty() {
+            section #devices {
+                h2 { "GPUs" }
+                .panels { @for it in &report.devices { (device(report, it)?) } }
+            }
+        }
+    })
+}
+
+/// Ranks come first, since they should all look alike.
+pub fn processes(report: &Report) -> Result<Markup> {
+    let mut shown: Vec<(&Process, &Vec<f64>)> =
+        report.curves.processes.iter().map(|(index, totals)| (&report.processes[*index], totals)).collect();
+    shown.retain(|(process, _)| report.scope.as_ref().is_none_or(|scope| scope.holds_process(process.pid)));
+    shown.sort_by_key(|(process, _)| {
+        (process.role != Role::Rank, process.role != Role::Main, process.name.len(), &process.name)
+    });
+    let gain = |(index, (process, totals)): (usize, &(&Process, &Vec<f64>))| {
+        let running: Vec<_> = report.along_steps(totals).into_iter().filter(|point| point.1 > 0.0).collect();
+        let points = running.iter().map(|(step, total)| (*step, total - running[0].1)).collect();
+        Trace { name: process.name.clone(), colour: Colour::cool(index), look: Look::Line, points }
+    };
+    let gains: Vec<Trace> = shown.iter().enumerate().map(gain).collect();
+    let table = html! {
+        table {
+            tr { th { "Process" } th .number { "PID" } th .number { "RSS" } th .number { "Growth" } th { "Findings" } }
+            @for (index, ((process, _), trace)) in shown.iter().zip(&gains).enumerate() {
+                tr {
+                    td title=(inert(&process.command)) {
+                        @if index < MOST_LINES { (trace.colour.swatch()) } (process.name)
+                        @if let Some(end) = process.ended_after_seconds { span .quiet { ", ended after " (duration(end)) } }
+                    }
+                    td .number { (process.pid) }
+                    td .number { (process.memory.as_ref().map_or(String::new(), |it| bytes(it.last.rss as f64))) }
+                    td .number { (trace.points.last().map_or(String::new(), |it| bytes(it.1))) }
+                    td {
+                        @for (number, finding) in (1..).zip(report.serious()).filter(|(_, it)| it.pids.contains(&process.pid)) {
+                            a .mark href={ "#finding-" (number) } title=(inert(&finding.title())) { (number) }
+                        }
+                    }
+                }
+            }
+        }
+    };
+    let has_ranks = shown.iter().any(|(process, _)| process.role == Role::Rank);
+    let (title, traces) = (
+        format!("Growth of each process, by {}", report.unit()),
+        gains.into_iter().take(MOST_LINES).collect(),
+    );
+    let chart = Chart { title, units: (Unit::Steps(report.unit()), Unit::Bytes), height: TALL, traces };
+    Ok(html! {
+        @if shown.len() > 1 {
+            section #processes {
+                h2 { (if has_ranks { "Ranks side by side" } else { "Processes side by side" }) }
+                .panels { (chart.render()?) .scrolls { (table) } }
+                @if shown.len() < report.processes.len() {
+                    p .quiet { "These are " (shown.len()) " of " (report.processes.len()) " processes. The JSON report lists all." }
+                }
+            }
+        }
+    })
+}

@@ -1,0 +1,60 @@
+//! The part of a watch that a report is about.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::series::{Basis, Level, MemoryKind, Observation, ObservedProcess, ObservedStack};
+use crate::verdicts::Judgement;
+
+/// An empty list stands for all.
+#[derive(Clone, Default, PartialEq, Serialize, JsonSchema)]
+pub struct Scope {
+    /// The first and the last step.
+    pub steps: Option<(u64, u64)>,
+    pub pids: Vec<u32>,
+    pub memory: Vec<MemoryKind>,
+}
+
+impl Scope {
+    pub(super) fn is_whole(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub(super) fn holds_process(&self, pid: u32) -> bool {
+        self.pids.is_empty() || self.pids.contains(&pid)
+    }
+
+    fn holds_memory(&self, memory: MemoryKind) -> bool {
+        self.memory.is_empty() || self.memory.contains(&memory)
+    }
+
+    pub(super) fn holds(&self, pid: u32, memory: MemoryKind) -> bool {
+        self.holds_process(pid) && self.holds_memory(memory)
+    }
+
+    /// The whole job is judged first, since the census that supports a verdict is the whole job's.
+    pub(super) fn narrow(&self, judgements: &mut Vec<Judgement>, processes: &[ObservedProcess]) {
+        judgements.retain(|judgement| self.holds_memory(judgement.memory));
+        if !self.pids.is_empty() {
+            judgements.retain_mut(|it| it.keep_processes(|index| self.holds_process(processes[index].pid)));
+            judgements.sort_by(Judgement::by_urgency);
+        }
+    }
+
+    /// Each stack that holds blocks, with what it holds.
+    pub(super) fn holdings<'a>(
+        &self,
+        observation: &'a Observation,
+    ) -> impl Iterator<Item = (&'a ObservedStack, Level)> {
+        let of_blocks =
+            observation.stacks.iter().filter(|it| matches!(it.basis, Basis::Blocks | Basis::Survivors));
+        let holdings = of_blocks.map(|stack| {
+            let tracks = stack
+                .tracks
+                .iter()
+                .filter(|it| self.holds(observation.processes[it.process].pid, stack.memory));
+            (stack, tracks.fold(Level::default(), |sum, track| sum + track.outstanding))
+        });
+        holdings.filter(|(_, level)| level.blocks > 0)
+    }
+}
