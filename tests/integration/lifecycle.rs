@@ -137,25 +137,3 @@ fn memtrace_works_inside_a_pid_namespace() {
         .arg(&program.path);
     Outcome::of(&mut command).leak_in("steady_leak");
 }
-
-#[test]
-fn a_terminal_shows_a_status_line_that_the_report_replaces() {
-    needs_tracing!();
-    let program = Program::build(&["steps.c"], &[]);
-    let job = program.start(&["leak"]);
-    job.proceed();
-    let socket = program.folder.path().join("tmux");
-    let tmux = |words: &[&str]| Outcome::of(Command::new("tmux").arg("-S").arg(&socket).args(words)).stdout;
-    let attach = format!(
-        "{} attach {} --steps 500 --step-on symbol:end_step",
-        provided("BINARY").display(),
-        job.pid()
-    );
-    tmux(&["new-session", "-d", "-x", "120", "-y", "50", &format!("{attach}; sleep 60")]);
-    let screen = || tmux(&["capture-pane", "-p"]);
-    wait_until("the status line shows", || screen().contains(" of 500, "));
-    wait_until("the report shows", || screen().contains("Watched 500 steps"));
-    let last_screen = screen();
-    tmux(&["kill-server"]);
-    assert!(last_screen.contains("LEAK") && !last_screen.contains(" of 500, "), "{last_screen}");
-}

@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 use crate::guest::{self, Guest};
 use crate::{cuda, ebpf, python, python_layouts, tools};
 
-const SYSTEM_PROGRAMS: [(&str, &str); 9] = [
+const SYSTEM_PROGRAMS: [(&str, &str); 14] = [
     ("/usr/lib/x86_64-linux-gnu/libjemalloc_pic.a", "libjemalloc-dev"),
     ("/usr/lib/x86_64-linux-gnu/libtcmalloc_minimal.so.4", "libtcmalloc-minimal4"),
     ("/usr/lib/x86_64-linux-gnu/libmimalloc.so.2", "libmimalloc-dev"),
@@ -18,6 +18,12 @@ const SYSTEM_PROGRAMS: [(&str, &str); 9] = [
     ("/usr/bin/python3", "python3"),
     ("tmux", "tmux"),
     ("unshare", "util-linux"),
+    ("mount", "mount"),
+    ("chromium", "chromium"),
+    // For its pprof.
+    ("go", "golang-go"),
+    ("groff", "groff-base"),
+    ("zsh", "zsh"),
 ];
 
 /// Emulation is twenty times as slow, so by default the guests run only these.
@@ -47,7 +53,9 @@ fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
     let with_frameworks = std::thread::spawn(|| {
         let shell = Shell::new()?;
         shell.change_dir(tools::project());
-        anyhow::Ok([python::environment(&shell, "tests/requirements/ml.txt")?, cuda::libraries(&shell)?])
+        let [ml, readers] = ["ml", "readers"]
+            .map(|name| python::environment(&shell, &format!("tests/requirements/{name}.txt")));
+        anyhow::Ok([ml?, readers?, cuda::libraries(&shell)?])
     });
     cmd!(shell, "cargo build --release --locked").run()?;
     cmd!(shell, "cargo test {BUILD_TESTS...} --no-run").run()?;
@@ -58,7 +66,7 @@ fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
     }
     programs.push(("PYTHON_CONDA".to_owned(), python::conda_interpreter(shell, "3.10")?));
     let downloads = with_frameworks.join().ok().context("the download panicked")??;
-    programs.extend(["PYTHON_ML", "CUDA"].map(str::to_owned).into_iter().zip(downloads));
+    programs.extend(["PYTHON_ML", "PYTHON_READERS", "CUDA"].map(str::to_owned).into_iter().zip(downloads));
     Ok(programs.into_iter().map(|(name, path)| (format!("MEMTRACE_TEST_{name}"), path)).collect())
 }
 

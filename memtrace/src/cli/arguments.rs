@@ -120,7 +120,7 @@ pub struct ReportOptions {
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// Compare with an earlier recording, such as one from before a fix
-    #[arg(long, value_name = "FILE", visible_alias = "compare")]
+    #[arg(long, value_name = "FILE", alias = "compare")]
     pub baseline: Option<PathBuf>,
     /// Judge only these steps, such as 500..2000, 500.. or ..2000
     #[arg(long, value_name = "FROM..TO", value_parser = parse_steps, allow_hyphen_values = true)]

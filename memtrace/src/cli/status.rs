@@ -1,25 +1,36 @@
 //! The live line on a terminal.
 
-use indicatif::{ProgressBar, ProgressStyle};
+use console::Term;
 
 use crate::engine::Status;
 use crate::report::units::{bytes, counted, duration, number};
 
+/// The terminal echoes a Ctrl-C after the line. If that wrapped, the line could no longer be cleared.
+const ROOM_FOR_ECHO: usize = 6;
+
 /// Draws nothing unless stderr is a terminal.
 pub struct StatusLine {
-    bar: ProgressBar,
+    terminal: Option<Term>,
     wanted_steps: Option<u64>,
 }
 
 impl StatusLine {
     pub fn new(wanted_steps: Option<u64>) -> Self {
-        let style = ProgressStyle::with_template("{spinner} {wide_msg}").expect("the template is valid");
-        Self { bar: ProgressBar::new_spinner().with_style(style), wanted_steps }
+        let can_clear = std::env::var_os("TERM").is_some_and(|name| name != "dumb");
+        Self { terminal: Some(Term::buffered_stderr()).filter(|it| can_clear && it.is_term()), wanted_steps }
     }
 
-    /// Lets `write` have the terminal.
-    pub fn make_way(&self, write: impl FnOnce()) {
-        self.bar.suspend(write);
+    /// Until the next status.
+    pub fn clear(&self) {
+        self.draw("");
+    }
+
+    fn draw(&self, text: &str) {
+        let Some(terminal) = &self.terminal else { return };
+        let text =
+            console::truncate_str(text, usize::from(terminal.size().1).saturating_sub(ROOM_FOR_ECHO), "…");
+        let _ =
+            terminal.clear_line().and_then(|()| terminal.write_str(&text)).and_then(|()| terminal.flush());
     }
 
     pub fn show(&self, status: &Status) {
@@ -41,12 +52,12 @@ impl StatusLine {
         }
         parts.push(format!("{}% slower", number(100.0 * status.overhead)));
         parts.extend((status.lost_events > 0).then(|| format!("{} events lost", status.lost_events)));
-        self.bar.set_message(parts.join(", "));
+        self.draw(&parts.join(", "));
     }
 }
 
 impl Drop for StatusLine {
     fn drop(&mut self) {
-        self.bar.finish_and_clear();
+        self.clear();
     }
 }

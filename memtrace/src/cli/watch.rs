@@ -73,8 +73,8 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
             outcome = &mut engine => break outcome.context("memtrace has a bug; please report the lines above")??,
             () = signals.next() => stop.store(true, Ordering::Relaxed),
             Some(line) = lines.recv() => {
-                let tell = || _ = std::io::stderr().write_all(line.as_bytes());
-                status_line.as_ref().map_or_else(tell, |line| line.make_way(tell));
+                status_line.iter().for_each(StatusLine::clear);
+                let _ = std::io::stderr().write_all(line.as_bytes());
             }
             Ok(()) = statuses.changed() => {
                 if !std::mem::replace(&mut has_begun, true) {

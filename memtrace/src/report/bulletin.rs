@@ -3,8 +3,8 @@
 use super::Report;
 use super::finding::{Finding, Place, Reason};
 use super::words::{label, title};
-use crate::series::{Event, Moment};
-use crate::verdicts::Verdict;
+use crate::series::{Event, Frame, Moment};
+use crate::verdicts::{Verdict, site_key};
 
 /// Each look gives chance another try, so a change is told only once this many in a row agree.
 const AGREEING_LOOKS: u32 = 2;
@@ -13,6 +13,7 @@ struct Entry {
     verdict: Verdict,
     place: Place,
     site: Option<String>,
+    frames: Vec<Frame>,
     is_open: bool,
     /// The looks in a row that have contradicted `is_open`.
     dissent: u32,
@@ -20,14 +21,18 @@ struct Entry {
 
 impl Entry {
     fn is(&self, finding: &Finding) -> bool {
-        (self.verdict, self.place, &self.site) == (finding.verdict, finding.place, &finding.site)
+        (self.verdict, self.place) == (finding.verdict, finding.place) && self.is_at(&finding.frames)
+    }
+
+    fn is_at(&self, frames: &[Frame]) -> bool {
+        site_key(&self.frames) == site_key(frames)
     }
 
     fn why_withdrawn(&self, report: &Report) -> String {
         let here = || report.findings.iter().filter(|it| it.place == self.place);
         let is_undecided = (report.other_growth.iter())
-            .any(|it| (it.reason, it.place, &it.site) == (Reason::Undecided, self.place, &self.site));
-        match here().find(|it| it.site == self.site) {
+            .any(|it| (it.reason, it.place) == (Reason::Undecided, self.place) && self.is_at(&it.frames));
+        match here().find(|it| self.is_at(&it.frames)) {
             Some(finding) => format!("its verdict is now \"{}\"", label(finding.verdict).to_lowercase()),
             None if is_undecided => "it is now undecided".into(),
             None if self.site.is_none() && here().any(|it| it.verdict == Verdict::Leak) => {
@@ -50,7 +55,8 @@ impl Bulletin {
         for finding in report.serious() {
             if !self.0.iter().any(|entry| entry.is(finding)) {
                 let Finding { verdict, place, .. } = *finding;
-                self.0.push(Entry { verdict, place, site: finding.site.clone(), is_open: false, dissent: 0 });
+                let (site, frames) = (finding.site.clone(), finding.frames.clone());
+                self.0.push(Entry { verdict, place, site, frames, is_open: false, dissent: 0 });
             }
         }
         let mut events = Vec::new();

@@ -53,17 +53,28 @@ impl Status {
     }
 }
 
-/// A fix moves lines, and a checkout may lie elsewhere. So sites match by their text, then by their
-/// number, and at last by their function.
-const LIKENESSES: [fn(&Frame, &Frame) -> bool; 3] =
-    [|a, b| a.source.is_some() && a.source == b.source, |a, b| a.line == b.line, |_, _| true];
+/// Each stack begins at its leading frame.
+type Likeness = fn(&[Frame], &[Frame]) -> bool;
 
-fn are_alike(a: &[Frame], b: &[Frame], likeness: fn(&Frame, &Frame) -> bool) -> bool {
-    let home = |frame: &'_ Frame| {
+/// A fix moves lines, and a checkout may lie elsewhere. So sites in one function match by their text and
+/// caller, then by their text, then by their number, and at last in any case.
+const LIKENESSES: [Likeness; 4] = [
+    |a, b| {
+        a[0].source.is_some()
+            && a[0].source == b[0].source
+            && a.get(1).map(fold::name) == b.get(1).map(fold::name)
+    },
+    |a, b| a[0].source.is_some() && a[0].source == b[0].source,
+    |a, b| a[0].line == b[0].line,
+    |_, _| true,
+];
+
+fn are_alike(a: &[Frame], b: &[Frame], likeness: Likeness) -> bool {
+    let home = |frame: &Frame| {
         (frame.file.as_deref().map(fold::base_name).map(str::to_owned), frame.function.clone())
     };
-    match [a, b].map(|frames| leading_frame(frames).map(|index| &frames[index])) {
-        [Some(a), Some(b)] => home(a) == home(b) && likeness(a, b),
+    match [a, b].map(|frames| leading_frame(frames).map(|index| &frames[index..])) {
+        [Some(a), Some(b)] => home(&a[0]) == home(&b[0]) && likeness(a, b),
         [None, None] => fold::site(a) == fold::site(b),
         _ => false,
     }

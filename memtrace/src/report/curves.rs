@@ -1,11 +1,13 @@
 //! The job's memory along the steps, thinned to what a chart can show.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::series::{Gauge, Moment, Observation};
+use super::job;
+use crate::series::{Gauge, Moment, Observation, Role};
 
 const MOST_POINTS: usize = 200;
-const MOST_PROCESSES: usize = 32;
+const FEWEST_STARTING_ROUNDS: usize = 3;
 
 /// Each curve has a value for each of `steps`.
 #[derive(Default)]
@@ -19,8 +21,10 @@ pub struct Curves {
     /// What the kernel cannot drop: its floors and its peaks.
     pub total: Vec<f64>,
     pub peaks: Vec<f64>,
-    /// Of the processes that were watched the longest, by their index. It is zero where one did not run.
-    pub processes: Vec<(usize, Vec<f64>)>,
+    /// The indices of the processes that have one name, and the floors of their sum.
+    pub processes: Vec<(Vec<usize>, Vec<f64>)>,
+    /// The job's start, before its first step, is left out.
+    pub skips_start: bool,
 }
 
 impl Curves {
@@ -33,7 +37,13 @@ impl Curves {
             return Self::default();
         };
         let (gap, mut groups) = (step_of(last.start) / MOST_POINTS as f64, Vec::<Range<usize>>::new());
-        for (index, bucket) in buckets.iter().enumerate() {
+        let before_steps = buckets.partition_point(|it| it.start.step == 0 && observation.clock.is_some());
+        let first = if before_steps > FEWEST_STARTING_ROUNDS && before_steps < buckets.len() {
+            before_steps
+        } else {
+            0
+        };
+        for (index, bucket) in buckets.iter().enumerate().skip(first) {
             match groups.last_mut() {
                 Some(group) if step_of(bucket.start) - step_of(buckets[group.start].start) <= gap => {
                     group.end += 1
@@ -48,20 +58,22 @@ impl Curves {
             let floors = thinned(&ledger.readings(gauge).0, f64::min);
             (gauge, floors.iter().map(|floor| floor - floors[0]).collect())
         };
-        let mut processes: Vec<_> = ledger.processes.iter().collect();
-        processes.sort_by_cached_key(|(index, _)| {
-            let process = &observation.processes[**index];
-            ((process.since - process.until.unwrap_or(observation.seconds)) * 10.0 / observation.seconds)
-                as i64
-        });
-        let processes = processes.into_iter().take(MOST_PROCESSES).map(|(index, process)| {
-            let floors: Vec<f64> =
-                process.total.floors(&ledger.timeline).iter().map(|it| it.bytes as f64).collect();
-            (*index, thinned(&floors, f64::min))
-        });
+        let mut named: BTreeMap<_, (Vec<usize>, Vec<f64>)> = BTreeMap::new();
+        for (index, process) in observation.processes.iter().enumerate() {
+            let own = matches!(process.role, Role::Rank | Role::Main).then_some(index);
+            let (members, sums) =
+                named.entry((own.is_none(), process.rank, job::name(process), own)).or_default();
+            let floors =
+                ledger.processes.get(&index).map(|it| it.total.floors(&ledger.timeline)).unwrap_or_default();
+            members.push(index);
+            sums.resize(buckets.len(), 0.0);
+            sums.iter_mut().zip(floors).for_each(|(sum, floor)| *sum += floor.bytes as f64);
+        }
+        let processes = named.into_values().map(|(members, sums)| (members, thinned(&sums, f64::min)));
         let (floors, peaks) = ledger.readings(Gauge::Unreclaimable);
         Self {
             first_step: 0,
+            skips_start: first > 0,
             steps: groups.iter().map(|group| step_of(buckets[group.start].start)).collect(),
             seconds: groups.iter().map(|group| buckets[group.start].start.seconds).collect(),
             rows: Gauge::ROWS.map(gain).into(),

@@ -180,7 +180,7 @@ impl Report {
 }
 
 pub fn outstanding(observation: &Observation, scope: &Scope, count: usize) -> Vec<Outstanding> {
-    let mut stacks: Vec<_> = scope.holdings(observation).collect();
+    let mut stacks: Vec<_> = scope.holdings(observation, |_, track| track.outstanding).collect();
     stacks.sort_by_key(|(_, level)| std::cmp::Reverse(level.bytes));
     (stacks.into_iter().take(count))
         .map(|(stack, Level { bytes, blocks })| {

@@ -87,9 +87,26 @@ pub fn name(frame: &Frame) -> String {
     outside_brackets.collect::<String>().replace("(anonymous namespace)::", "").replace("__GI___", "")
 }
 
-pub fn is_noise(frame: &Frame) -> bool {
+fn is_noise(frame: &Frame) -> bool {
     let is_plumbing = |function: &String| NOISE.iter().any(|start| function.starts_with(start));
     frame.origin != Origin::User && frame.function.as_ref().is_none_or(is_plumbing)
+}
+
+fn is_of_runtime(frame: &Frame) -> bool {
+    let runtimes = ["libpython", "python", "libc.so"];
+    frame.module.as_ref().is_none_or(|module| runtimes.iter().any(|name| module.starts_with(name)))
+}
+
+/// Outermost first, without noise and without the interpreter's frames around Python's.
+pub fn telling(frames: &[Arc<Frame>]) -> impl Iterator<Item = &Frame> {
+    let python = frames.iter().position(|frame| frame.language == Language::Python).unwrap_or(frames.len());
+    let is_telling = move |(index, frame): &(usize, &Arc<Frame>)| {
+        let is_import = frame.file.as_deref().is_some_and(|file| file.starts_with("<frozen importlib"));
+        !is_noise(frame)
+            && !is_import
+            && (*index < python || frame.language == Language::Python || !is_of_runtime(frame))
+    };
+    frames.iter().enumerate().rev().filter(is_telling).map(|(_, frame)| &**frame)
 }
 
 /// What `frames` (innermost first) called on the way to the allocator, outermost first.
@@ -97,12 +114,8 @@ pub fn chain(frames: &[Frame]) -> Vec<String> {
     let of = |language| frames.iter().filter(move |frame| frame.language == language && !is_noise(frame));
     let innermost_python = frames.iter().position(|frame| frame.language == Language::Python);
     let native = &frames[..innermost_python.unwrap_or(frames.len())];
-    let is_in = |frame: &Frame, names: &[&str]| {
-        frame.module.as_ref().is_none_or(|it| names.iter().any(|name| it.starts_with(name)))
-    };
     // The interpreter's own frames matter only if it is the one that allocates.
-    let outermost_library =
-        native.iter().rposition(|frame| !is_in(frame, &["libpython", "python", "libc.so"]));
+    let outermost_library = native.iter().rposition(|frame| !is_of_runtime(frame));
     let native = &native[..outermost_library.map_or(native.len(), |index| index + 1)];
     let mut names: Vec<String> = native.iter().rev().filter(|frame| !is_noise(frame)).map(name).collect();
     names.dedup();

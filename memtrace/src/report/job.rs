@@ -59,7 +59,7 @@ pub fn processes(observation: &Observation) -> Vec<Process> {
     observation.processes.iter().enumerate().map(describe).collect()
 }
 
-fn name(process: &ObservedProcess) -> String {
+pub fn name(process: &ObservedProcess) -> String {
     let role = match process.role {
         Role::Launcher => return "launcher".into(),
         Role::Rank => return process.rank.map_or("rank".into(), |rank| format!("rank {rank}")),

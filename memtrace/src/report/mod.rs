@@ -162,7 +162,7 @@ impl Report {
     }
 
     pub fn json(&self) -> serde_json::Result<String> {
-        Ok(serde_json::to_string_pretty(self)? + "\n")
+        Ok(units::inert_json(&serde_json::to_string_pretty(self)?) + "\n")
     }
 
     pub fn json_schema() -> serde_json::Result<String> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::finding::Place;
 use super::units::inert;
 use super::{Report, Scope, fold, words};
-use crate::series::{Basis, Frame, Frames, Level, Observation};
+use crate::series::{Basis, Frame, Frames, Level, MemoryKind, Observation, ObservedStack, Track};
 use crate::verdicts::{Judgement, Outcome};
 
 pub struct Weighed {
@@ -44,9 +44,21 @@ impl Weighed {
     }
 }
 
+fn resident(stack: &ObservedStack, track: &Track) -> Level {
+    match stack.memory {
+        MemoryKind::Mapping | MemoryKind::Shared => {
+            Level { bytes: track.history.series.last().bytes, ..track.outstanding }
+        }
+        _ => track.outstanding,
+    }
+}
+
 pub(super) fn weigh(observation: &Observation, scope: &Scope, judgements: &[Judgement]) -> Vec<Weighed> {
     let mut stacks: BTreeMap<u32, Weighed> = BTreeMap::new();
-    for (stack, in_use) in scope.holdings(observation) {
+    // Clean file pages are the kernel's to drop.
+    for (stack, in_use) in
+        scope.holdings(observation, resident).filter(|(it, _)| it.memory != MemoryKind::File)
+    {
         stacks.insert(
             stack.id,
             Weighed { in_use, ..Weighed::new(stack.frames.clone(), Place::new(stack.memory, stack.device)) },

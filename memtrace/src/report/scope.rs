@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::series::{Basis, Level, MemoryKind, Observation, ObservedProcess, ObservedStack};
+use crate::series::{Basis, Level, MemoryKind, Observation, ObservedProcess, ObservedStack, Track};
 use crate::verdicts::Judgement;
 
 /// An empty list stands for all.
@@ -45,15 +45,16 @@ impl Scope {
     pub(super) fn holdings<'a>(
         &self,
         observation: &'a Observation,
+        held: fn(&ObservedStack, &Track) -> Level,
     ) -> impl Iterator<Item = (&'a ObservedStack, Level)> {
         let of_blocks =
             observation.stacks.iter().filter(|it| matches!(it.basis, Basis::Blocks | Basis::Survivors));
-        let holdings = of_blocks.map(|stack| {
+        let holdings = of_blocks.map(move |stack| {
             let tracks = stack
                 .tracks
                 .iter()
                 .filter(|it| self.holds(observation.processes[it.process].pid, stack.memory));
-            (stack, tracks.fold(Level::default(), |sum, track| sum + track.outstanding))
+            (stack, tracks.fold(Level::default(), |sum, track| sum + held(stack, track)))
         });
         holdings.filter(|(_, level)| level.blocks > 0)
     }

@@ -59,10 +59,24 @@ pub fn sparkline_of_range(values: &[u64], least_range: u64) -> String {
     values.iter().step_by(values.len().div_ceil(16).max(1)).map(bar).collect()
 }
 
+fn is_active(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// JSON's own rules escape only the first 32 characters. Any other that is active stands inside a string.
+pub fn inert_json(json: &str) -> String {
+    json.chars().fold(String::with_capacity(json.len()), |mut inert, c| {
+        if c != '\n' && is_active(c) {
+            inert += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            inert.push(c);
+        }
+        inert
+    })
+}
+
 /// Text from a target must not move the cursor, forge a line or reorder one.
 pub fn inert(text: &str) -> String {
-    let is_active =
-        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 

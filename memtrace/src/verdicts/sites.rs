@@ -49,17 +49,16 @@ fn line(frame: &Frame) -> Line<'_> {
     }
 }
 
-pub fn key(frames: &[Arc<Frame>]) -> Vec<Line<'_>> {
-    let Some(leading) = leading_frame(frames) else {
-        return frames.iter().map(|frame| line(frame)).collect();
-    };
-    if let Some(node) = backward_node(&frames[leading]) {
+pub fn key(frames: &[impl Borrow<Frame>]) -> Vec<Line<'_>> {
+    let all = frames.iter().map(Borrow::borrow);
+    let Some(index) = leading_frame(frames) else { return all.map(line).collect() };
+    let leading: &Frame = frames[index].borrow();
+    if let Some(node) = backward_node(leading) {
         return vec![(Some(node), None)];
     }
     // Native programs allocate through wrappers of their own, so the caller tells their causes apart.
-    let depth = if frames[leading].language == Language::Native { 2 } else { 1 };
-    let own = frames[leading..].iter().filter(|frame| frame.origin == frames[leading].origin);
-    own.take(depth).map(|frame| line(frame)).collect()
+    let depth = if leading.language == Language::Native { 2 } else { 1 };
+    all.skip(index).filter(|frame| frame.origin == leading.origin).take(depth).map(line).collect()
 }
 
 /// Whether the stack fills a framework's own buffer that is known to have a bound, but takes long to reach it.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use self::cuda::{Doubles, python_job, real, trace_cuda_malloc, trace_late_loader};
 pub use self::job::{Job, Program};
-pub use self::tracer::{Outcome, Tracer, frames, has_function};
+pub use self::tracer::{Outcome, Tracer, frames, has_function, report};
 
 pub const STEP_LINES: &str = r"output:^step (\d+)";
 /// Only a hang gets near this.
@@ -54,6 +54,20 @@ pub fn memtrace() -> Command {
 
 pub fn source(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("programs").join(name)
+}
+
+/// A recording that a release has written.
+pub fn fixture(name: &str) -> PathBuf {
+    source("../recordings").join(name).with_extension("db")
+}
+
+/// Runs a script of `tests/readers`, and returns the JSON that it prints.
+pub fn read_with(script: &str, files: &[&Path]) -> serde_json::Value {
+    let outcome = Outcome::of(
+        Command::new(provided("PYTHON_READERS")).arg(source("../readers").join(script)).args(files),
+    );
+    assert_eq!(outcome.status, Some(0), "{}{}", outcome.stdout, outcome.stderr);
+    outcome.json
 }
 
 /// The number of the one line of a program that ends with `mark`.

@@ -1,3 +1,4 @@
+use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -6,13 +7,15 @@ use std::process::{Child, ChildStderr, Command, Stdio};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Job, memtrace, signal, wait_until};
+use super::{Job, is_in_guest, memtrace, signal, wait_until};
 
 /// A running memtrace whose probes are on.
 pub struct Tracer {
     child: Child,
     stderr: BufReader<ChildStderr>,
     folder: TempDir,
+    /// The flags with which its recording must give the same report.
+    replay: Option<Vec<String>>,
 }
 
 pub struct Outcome {
@@ -36,6 +39,11 @@ impl Tracer {
         if !flags.contains(&"--overhead") {
             command.args(["--overhead", "full"]);
         }
+        let top = flags.iter().skip_while(|flag| **flag != "--top").take(2).map(|word| word.to_string());
+        let replay = (!flags.contains(&"--record") && !is_in_guest()).then(|| top.collect());
+        if replay.is_some() {
+            command.arg("--record").arg(folder.path().join("recording"));
+        }
         // Under nohup, memtrace would inherit and honour an ignored hang-up.
         // SAFETY: `signal` is async-signal-safe.
         unsafe {
@@ -47,7 +55,7 @@ impl Tracer {
         command.arg("--json").arg(folder.path().join("json")).stderr(Stdio::piped());
         let mut child =
             command.stdout(std::fs::File::create(folder.path().join("text")).unwrap()).spawn().unwrap();
-        let mut tracer = Self { stderr: BufReader::new(child.stderr.take().unwrap()), child, folder };
+        let mut tracer = Self { stderr: BufReader::new(child.stderr.take().unwrap()), child, folder, replay };
         let line = tracer.next_line();
         assert!(line.contains("watching"), "{line}");
         tracer
@@ -89,9 +97,20 @@ impl Tracer {
         let mut stderr = String::new();
         self.stderr.read_to_string(&mut stderr).unwrap();
         let read = |name| std::fs::read_to_string(self.folder.path().join(name)).unwrap_or_default();
-        let json = serde_json::from_str(&read("json")).unwrap_or_default();
+        let json: Value = serde_json::from_str(&read("json")).unwrap_or_default();
         // Shown if the test fails.
         println!("{}{stderr}", read("text").chars().take(4000).collect::<String>());
+        if let Some(flags) = self.replay.as_ref().filter(|_| json != Value::Null) {
+            let replayed = report(
+                &self.folder.path().join("recording"),
+                &[&["--format".into(), "json".into()], &flags[..]].concat(),
+            );
+            assert!(
+                replayed.stdout == read("json"),
+                "its recording gives another report. {}",
+                replayed.stderr
+            );
+        }
         Outcome { status: self.child.wait().unwrap().code(), stdout: read("text"), stderr, json }
     }
 }
@@ -146,6 +165,10 @@ impl Outcome {
     pub fn quality(&self, field: &str) -> f64 {
         self.json["quality"][field].as_f64().unwrap()
     }
+}
+
+pub fn report(recording: &Path, flags: &[impl AsRef<OsStr>]) -> Outcome {
+    Outcome::of(memtrace().arg("report").arg(recording).args(flags))
 }
 
 pub fn frames(stack: &Value) -> &[Value] {

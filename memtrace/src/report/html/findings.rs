@@ -200,6 +200,7 @@ pub fn refusals(report: &Report) -> Markup {
                     }
                 }
                 @for other in &refusal.other_devices { p .quiet { (report.place(other)) ": " (other.figures()) } }
+                @if let Some(aftermath) = report.aftermath(refusal) { p { (aftermath) } }
                 @if let Some(remedy) = refusal.remedy { p .remedy { (remedy) } }
             }
         }

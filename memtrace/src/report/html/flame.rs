@@ -67,7 +67,7 @@ fn tree(report: &Report, weight: Weight) -> Node {
         let bytes = stack.bytes(weight) as f64;
         root.bytes += bytes;
         let mut node = root.child(words::memory(stack.place), "kind", bytes);
-        for frame in stack.frames.iter().rev().filter(|frame| !fold::is_noise(frame)).take(MOST_DEPTH) {
+        for frame in fold::telling(&stack.frames).take(MOST_DEPTH) {
             node = node.child(flame_name(frame), class(frame), bytes);
             node.source.clone_from(&frame.source);
         }

@@ -1,4 +1,4 @@
-//! The sections that speak of the whole job: its memory, its GPUs and its processes.
+//! The sections that speak of the whole job: its memory and its GPUs.
 
 use anyhow::Result;
 use maud::{Markup, html};
@@ -9,18 +9,16 @@ use super::plot::{Chart, Colour, LOW, Look, TALL, Trace, Unit, value_at};
 use crate::report::Report;
 use crate::report::finding::Finding;
 use crate::report::gpu::{DeviceReport, Point};
-use crate::report::job::Process;
-use crate::report::units::{bytes, duration, inert};
+use crate::report::units::bytes;
 use crate::report::words::{row_name, time_left};
-use crate::series::{Gauge, MemoryKind, Role};
+use crate::series::{Gauge, MemoryKind};
 use crate::verdicts::Verdict;
 
 /// A cause with less than this share of the largest one is left out.
 const LEAST_SHARE: f64 = 0.01;
-const MOST_LINES: usize = 10;
 
 impl Report {
-    fn along_steps(&self, values: &[f64]) -> Vec<(f64, f64)> {
+    pub(super) fn along_steps(&self, values: &[f64]) -> Vec<(f64, f64)> {
         self.curves
             .steps
             .iter()
@@ -56,20 +54,21 @@ fn causes(report: &Report) -> Vec<Trace> {
         )
     });
     let (mut rows, mut traces): (Vec<_>, _) = (rows.collect(), Vec::new());
-    let leaks =
-        report.serious().filter_map(|finding| Some((finding, finding.site.as_ref()?, row_of(finding)?)));
-    for ((finding, site, gauge), colour) in leaks.zip(Colour::HOT) {
+    let leaks = report.serious().filter(|it| it.site.is_some()).filter_map(|it| Some((it, row_of(it)?)));
+    for ((finding, gauge), colour) in leaks.zip(Colour::HOT) {
         let Some((_, row)) = rows.iter_mut().find(|(row, _)| *row == gauge) else { continue };
         let curve = curve(report, finding);
-        let (first, last) = (curve.first().map_or(0.0, |it| it.1), curve.last().map_or(0.0, |it| it.1));
+        let (Some((_, first)), Some((end, last))) = (curve.first(), curve.last()) else { continue };
         let take = |(step, rest): &mut (f64, f64)| {
-            let own = (value_at(&curve, *step).unwrap_or(last) - first).min(*rest).max(0.0);
+            // Its curve ends where its last window begins.
+            let held = value_at(&curve, *step).unwrap_or(last + finding.bytes_per_step * (*step - end));
+            let own = (held - first).min(*rest).max(0.0);
             *rest -= own;
             (*step, own)
         };
         let points = row.points.iter_mut().map(take).collect();
         row.name = format!("other {}", row_name(gauge).trim_start_matches("other "));
-        traces.push(Trace { name: format!("leak at {site}"), colour, look: Look::Stacked, points });
+        traces.push(Trace { name: finding.title(), colour, look: Look::Stacked, points });
     }
     let height = |trace: &Trace| trace.points.iter().map(|point| point.1).fold(0.0, f64::max);
     let least = LEAST_SHARE * rows.iter().map(|(_, row)| row).chain(&traces).map(height).fold(0.0, f64::max);
@@ -145,7 +144,8 @@ fn in_all(report: &Report) -> Chart {
 }
 
 pub fn memory(report: &Report) -> Result<Markup> {
-    let title = format!("Growth by cause, by {}", report.unit());
+    let since = if report.curves.skips_start { " since the first step" } else { "" };
+    let title = format!("Growth by cause{since}, by {}", report.unit());
     let by_cause = Chart {
         title,
         units: (Unit::Steps(report.unit()), Unit::Bytes),
@@ -197,60 +197,6 @@ pub fn devices(report: &Report) -> Result<Markup> {
             section #devices {
                 h2 { "GPUs" }
                 .panels { @for it in &report.devices { (device(report, it)?) } }
-            }
-        }
-    })
-}
-
-/// Ranks come first, since they should all look alike.
-pub fn processes(report: &Report) -> Result<Markup> {
-    let mut shown: Vec<(&Process, &Vec<f64>)> =
-        report.curves.processes.iter().map(|(index, totals)| (&report.processes[*index], totals)).collect();
-    shown.retain(|(process, _)| report.scope.as_ref().is_none_or(|scope| scope.holds_process(process.pid)));
-    shown.sort_by_key(|(process, _)| {
-        (process.role != Role::Rank, process.role != Role::Main, process.name.len(), &process.name)
-    });
-    let gain = |(index, (process, totals)): (usize, &(&Process, &Vec<f64>))| {
-        let running: Vec<_> = report.along_steps(totals).into_iter().filter(|point| point.1 > 0.0).collect();
-        let points = running.iter().map(|(step, total)| (*step, total - running[0].1)).collect();
-        Trace { name: process.name.clone(), colour: Colour::cool(index), look: Look::Line, points }
-    };
-    let gains: Vec<Trace> = shown.iter().enumerate().map(gain).collect();
-    let table = html! {
-        table {
-            tr { th { "Process" } th .number { "PID" } th .number { "RSS" } th .number { "Growth" } th { "Findings" } }
-            @for (index, ((process, _), trace)) in shown.iter().zip(&gains).enumerate() {
-                tr {
-                    td title=(inert(&process.command)) {
-                        @if index < MOST_LINES { (trace.colour.swatch()) } (process.name)
-                        @if let Some(end) = process.ended_after_seconds { span .quiet { ", ended after " (duration(end)) } }
-                    }
-                    td .number { (process.pid) }
-                    td .number { (process.memory.as_ref().map_or(String::new(), |it| bytes(it.last.rss as f64))) }
-                    td .number { (trace.points.last().map_or(String::new(), |it| bytes(it.1))) }
-                    td {
-                        @for (number, finding) in (1..).zip(report.serious()).filter(|(_, it)| it.pids.contains(&process.pid)) {
-                            a .mark href={ "#finding-" (number) } title=(inert(&finding.title())) { (number) }
-                        }
-                    }
-                }
-            }
-        }
-    };
-    let has_ranks = shown.iter().any(|(process, _)| process.role == Role::Rank);
-    let (title, traces) = (
-        format!("Growth of each process, by {}", report.unit()),
-        gains.into_iter().take(MOST_LINES).collect(),
-    );
-    let chart = Chart { title, units: (Unit::Steps(report.unit()), Unit::Bytes), height: TALL, traces };
-    Ok(html! {
-        @if shown.len() > 1 {
-            section #processes {
-                h2 { (if has_ranks { "Ranks side by side" } else { "Processes side by side" }) }
-                .panels { (chart.render()?) .scrolls { (table) } }
-                @if shown.len() < report.processes.len() {
-                    p .quiet { "These are " (shown.len()) " of " (report.processes.len()) " processes. The JSON report lists all." }
-                }
             }
         }
     })

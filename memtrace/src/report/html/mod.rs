@@ -5,14 +5,15 @@ mod findings;
 mod flame;
 mod job;
 mod plot;
+mod processes;
 
 use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::Report;
-use super::units::{bytes, counted, duration, inert};
+use super::units::{counted, duration, inert};
 use super::words::{self, Tone};
-use crate::series::Role;
+use crate::series::{MemoryKind, Role};
 use crate::verdicts::Verdict;
 
 const POLICY: &str =
@@ -32,6 +33,8 @@ impl Tone {
 
 pub fn render(report: &Report) -> Result<String> {
     let (tone, verdict) = verdict(report);
+    let (verdict, advice) = verdict
+        .split_at(verdict.find(". A ").filter(|_| report.too_short).map_or(verdict.len(), |end| end + 1));
     let main = report.processes.iter().find(|it| matches!(it.role, Role::Main | Role::Rank));
     let command = main.or(report.processes.first()).map(|it| inert(&it.command)).unwrap_or_default();
     let page = html! {
@@ -42,18 +45,20 @@ pub fn render(report: &Report) -> Result<String> {
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 link rel="icon" href="data:,";
-                title { "memtrace: " (inert(&verdict)) }
+                title { "memtrace: " (inert(verdict)) }
                 style { (PreEscaped(include_str!("page.css"))) }
             }
             body {
                 header .(tone.class()) {
                     p .origin { b { "memtrace" } code { (console::truncate_str(&command, LONGEST_COMMAND, "…")) } }
-                    h1 { (inert(&verdict)) }
+                    h1 { (inert(verdict)) }
                     p .quiet {
+                        @if report.needs_action() { (counted(report.serious().count() as f64, "finding")) " to act on. " }
                         "Watched " (report.watched()) " from " (report.started_at.replace('T', " ").replace('Z', " UTC"))
                         @if report.processes.len() > 1 { ", in " (report.processes.len()) " processes" } ". "
                         (report.scope_sentence().unwrap_or_default())
                     }
+                    @if !advice.is_empty() { p .note { (advice) } }
                     @for note in &report.notes { p .note { "Note: " (inert(note)) } }
                 }
                 main {
@@ -62,7 +67,7 @@ pub fn render(report: &Report) -> Result<String> {
                     (job::memory(report)?)
                     (job::devices(report)?)
                     (findings::serious(report)?)
-                    (job::processes(report)?)
+                    (processes::section(report)?)
                     (flame::section(report))
                     (findings::others(report))
                     (events(report))
@@ -84,7 +89,9 @@ fn capitalised(text: &str) -> String {
 
 /// Leak or not, which line, and how long the job has.
 fn verdict(report: &Report) -> (Tone, String) {
-    if let Some(refusal) = report.out_of_memory.iter().rfind(|refusal| !refusal.granted) {
+    if let Some(refusal) =
+        report.out_of_memory.iter().rfind(|it| !it.granted && report.aftermath(it).is_none())
+    {
         return (Tone::Bad, format!("Out of memory: {}.", report.refusal_sentence(refusal).2));
     }
     // Fragmentation may be faster, but it is often the leak that pins it.
@@ -93,23 +100,15 @@ fn verdict(report: &Report) -> (Tone, String) {
         return report.headline().or_else(|| report.limit_sentence()).unwrap_or((Tone::Plain, String::new()));
     };
     let amount = format!("{} a {}", first.amount(first.amount_per_step()), report.unit());
-    let cause = match &first.site {
-        Some(site) if first.verdict == Verdict::Leak && first.is_counted() => {
-            format!("{site} leaks {amount}")
-        }
-        Some(site) if first.verdict == Verdict::Leak => {
-            format!("{site} leaks {amount} ({})", words::memory(first.place))
-        }
-        _ => format!("{} takes {amount}", capitalised(&first.title())),
+    let kind = match first.place.memory {
+        MemoryKind::Heap | MemoryKind::Threads | MemoryKind::Descriptors => String::new(),
+        _ => format!(" ({})", words::memory(first.place)),
     };
-    let others = match report.serious().count() - 1 {
-        0 => String::new(),
-        count => format!(", beside {}", counted(count as f64, "other finding")),
+    let cause = match first.site.as_ref().filter(|_| first.verdict == Verdict::Leak) {
+        Some(site) => format!("{site} leaks {amount}{kind}"),
+        None => format!("{} takes {amount}", capitalised(&first.title())),
     };
-    let host = report
-        .limit
-        .iter()
-        .filter_map(|it| Some((it.seconds_left?, format!("its {}", bytes(it.bytes as f64)))));
+    let host = report.limit.iter().filter_map(|limit| Some((limit.seconds_left?, words::limit_name(limit))));
     let devices =
         report.devices.iter().filter_map(|it| Some((it.seconds_left?, words::device_name(it.memory.device))));
     let soonest = host.chain(devices).min_by(|a, b| a.0.expected.total_cmp(&b.0.expected));
@@ -120,7 +119,7 @@ fn verdict(report: &Report) -> (Tone, String) {
         Some((left, what)) => format!(", and the job fills {what} in about {}", duration(left.expected)),
         None => String::new(),
     };
-    (Tone::Bad, format!("{cause}{others}{outlook}."))
+    (Tone::Bad, format!("{cause}{outlook}."))
 }
 
 fn badge(tone: Tone, label: &str) -> Markup {

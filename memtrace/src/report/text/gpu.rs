@@ -3,7 +3,6 @@
 use console::Style;
 
 use super::Page;
-use crate::report::Steps;
 use crate::report::gpu::{DeviceReport, OutOfMemory};
 use crate::report::units::{binary_bytes, sparkline_of_range};
 use crate::report::words::time_left;
@@ -60,11 +59,7 @@ impl Page<'_> {
             self.plain(&format!("  {}: {}", self.report.place(other), other.figures()));
         }
         refusal.remedy.iter().for_each(|remedy| self.plain(&format!("  {remedy}")));
-        let later_steps =
-            (self.report.curves.first_step + self.report.steps.count).saturating_sub(refusal.step);
-        if !refusal.granted && later_steps > 1 && self.report.steps.source != Steps::TIME {
-            self.plain(&format!("  The job went on for {later_steps} more steps, so it has handled this."));
-        }
+        self.report.aftermath(refusal).iter().for_each(|sentence| self.plain(&format!("  {sentence}")));
     }
 
     fn holders(&mut self, refusal: &OutOfMemory) {

@@ -3,7 +3,7 @@
 use super::{Tone, device_name};
 use crate::report::gpu::{DeviceMemory, OutOfMemory, SiteHolder};
 use crate::report::units::{binary_bytes, counted, duration};
-use crate::report::{Report, fold};
+use crate::report::{Report, Steps, fold};
 use crate::series::MemoryKind;
 use crate::verdicts::leading_frame;
 
@@ -39,6 +39,13 @@ impl Report {
             _ if self.processes.len() == 1 => device_name(memory.device),
             _ => format!("{} in {}", device_name(memory.device), self.names(&[memory.pid])),
         }
+    }
+
+    /// `None` unless the job has gone on in spite of it.
+    pub(in crate::report) fn aftermath(&self, refusal: &OutOfMemory) -> Option<String> {
+        let later = self.curves.first_step.saturating_add(self.steps.count).saturating_sub(refusal.step);
+        (!refusal.granted && later > 1 && self.steps.source != Steps::TIME)
+            .then(|| format!("The job went on for {later} more steps, so it has handled this."))
     }
 
     /// With its label.

@@ -6,7 +6,7 @@ use super::finding::{Distribution, Finding, OtherGrowth, Place, Reason};
 use super::units::{bytes, counted, duration, number};
 use super::{Report, Steps};
 use crate::series::{Basis, Device, Gauge, LimitSource, MemoryKind, Quality};
-use crate::verdicts::{FEWEST_POINTS, FEWEST_SECONDS, FEWEST_STEPS, Forecast, Verdict};
+use crate::verdicts::{FEWEST_POINTS, FEWEST_SECONDS, FEWEST_STEPS, Forecast, Outlook, Verdict};
 
 const NOT_CAUGHT: &str = "Its line was not caught. Watch for longer, or raise --overhead.";
 /// A job without findings whose memory moved by less than this gets no sum.
@@ -73,6 +73,11 @@ pub fn title(verdict: Verdict, site: Option<&str>, place: Place) -> String {
     let growth = if verdict == Verdict::Unexplained { " growth" } else { "" };
     let site = site.map_or(String::new(), |site| format!(" at {site}"));
     format!("{}{growth}{site} ({})", label(verdict).to_lowercase(), memory(place))
+}
+
+pub fn limit_name(outlook: &Outlook) -> String {
+    let whose = if outlook.source == LimitSource::Machine { "the machine's" } else { "its cgroup's" };
+    format!("{whose} {}", bytes(outlook.bytes as f64))
 }
 
 pub fn time_left(left: Forecast) -> String {
@@ -242,8 +247,7 @@ impl Report {
     /// It is `Bad` if the job is crawling.
     pub(super) fn limit_sentence(&self) -> Option<(Tone, String)> {
         let outlook = self.limit.as_ref()?;
-        let whose = if outlook.source == LimitSource::Machine { "the machine's" } else { "its cgroup's" };
-        let limit = format!("{whose} {}", bytes(outlook.bytes as f64));
+        let limit = limit_name(outlook);
         if outlook.crawling {
             return Some((
                 Tone::Bad,
