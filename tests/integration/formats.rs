@@ -133,7 +133,9 @@ fn the_page_works_in_a_browser_without_a_network() {
     );
     assert!(has(ranks, "sections", "processes") && has(ranks, "sections", "events"));
     assert!(
-        has(gpu, "sections", "devices") && has(gpu, "sections", "refusal") && has(gpu, "text", "held by gpu_stories.py")
+        has(gpu, "sections", "devices")
+            && has(gpu, "sections", "refusal")
+            && has(gpu, "text", "held by gpu_stories.py")
     );
 }
 

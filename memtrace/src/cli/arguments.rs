@@ -120,9 +120,9 @@ pub struct ReportOptions {
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// Compare with an earlier recording, such as one from before a fix
-    #[arg(long, value_name = "FILE", alias = "compare")]
+    #[arg(long, value_name = "FILE", alias = "compare", conflicts_with = "pid")]
     pub baseline: Option<PathBuf>,
-    /// Judge only these steps, such as 500..2000, 500.. or ..2000
+    /// Judge only these steps, counted from the attach, such as 500..2000, 500.. or ..2000
     #[arg(long, value_name = "FROM..TO", value_parser = parse_steps, allow_hyphen_values = true)]
     pub steps: Option<RangeInclusive<u64>>,
     /// Only what grows in these processes
@@ -151,8 +151,9 @@ impl Arguments {
     /// `memtrace -p PID` means `memtrace attach -p PID`.
     pub fn from_environment() -> Result<Self, clap::Error> {
         let mut words: Vec<OsString> = std::env::args_os().collect();
-        let first = words.get(1).and_then(|word| word.to_str()).unwrap_or_default();
-        if first.starts_with("-p") || first.starts_with("--pid") {
+        let starts = |word: &OsString, start: &str| word.as_encoded_bytes().starts_with(start.as_bytes());
+        let has_pid = words.iter().skip(1).any(|word| starts(word, "-p") || starts(word, "--pid"));
+        if has_pid && starts(&words[1], "-") {
             words.insert(1, "attach".into());
         }
         Self::try_parse_from(words)

@@ -41,7 +41,7 @@ pub fn run(pid: Option<Pid>) -> Result<u8> {
         };
         format!("{label:8}{}\n", inert(text))
     };
-    output::print(&checks.0.iter().map(line).collect::<String>())?;
+    output::print(checks.0.iter().map(line).collect::<String>())?;
     Ok(if checks.0.iter().any(|(grade, _)| *grade == Grade::Failed) { FAILED } else { 0 })
 }
 

@@ -11,7 +11,7 @@ use super::{LEAK_FOUND, WrongUsage, say};
 use crate::recording;
 use crate::report::profile::Weight;
 use crate::report::{Report, Scope, html, pprof, profile, text};
-use crate::series::Observation;
+use crate::series::{Observation, ObservedProcess};
 
 const MOST_LISTED_PIDS: usize = 20;
 
@@ -23,7 +23,7 @@ pub fn run(options: &ReportOptions) -> Result<u8> {
     let scope = narrow(&mut observation, options)?;
     let mut report = Report::within(&observation, options.view.top.map(|top| top as usize), &scope);
     if let Some(baseline) = &options.baseline {
-        // Steps and pids mean nothing in another run.
+        // Its steps are not those of the later run.
         let scope = Scope { memory: scope.memory, ..Scope::default() };
         report.compare_with(&Report::within(&recording::read(baseline)?, None, &scope));
     }
@@ -41,7 +41,8 @@ pub fn run(options: &ReportOptions) -> Result<u8> {
     };
     output.write(&content)?;
     if content.is_empty() && options.weight == Weight::Growth {
-        say("nothing grows, so there are no stacks; --weight in-use gives those that hold memory");
+        let why = if report.is_too_short() { "too short for a verdict" } else { "no finding needs action" };
+        say(&format!("{why}, so no stack has any growth; --weight in-use gives those that hold memory"));
     }
     Ok(if options.view.fail_on_leak && report.has_leak() { LEAK_FOUND } else { 0 })
 }
@@ -83,7 +84,7 @@ fn narrow(observation: &mut Observation, options: &ReportOptions) -> Result<Scop
     if let Some(steps) = &options.steps {
         let (last, width) = (observation.last_step(), 1u64 << observation.timeline.width());
         let problem = format!(
-            "{file} has steps 0 to {last}, kept {width} at a time; give --steps a range that holds some"
+            "{file} has steps 0 to {last}, counted from the attach and kept {width} at a time; give --steps a range that holds some"
         );
         ensure!(observation.cut(steps), WrongUsage(problem));
         let first = if observation.clock.is_some() {
@@ -92,6 +93,11 @@ fn narrow(observation: &mut Observation, options: &ReportOptions) -> Result<Scop
             observation.origin.seconds as u64
         };
         scope.steps = Some((first, first.saturating_add(observation.last_step())));
+    }
+    let has_run = |it: &ObservedProcess| it.since < it.until.unwrap_or(observation.seconds);
+    let ran = |pid: &u32| observation.processes.iter().any(|it| it.pid == *pid && has_run(it));
+    if let Some(absent) = options.pid.iter().find(|pid| options.steps.is_some() && !ran(pid)) {
+        bail!(WrongUsage(format!("process {absent} did not run in these steps; give --steps another range")));
     }
     Ok(scope)
 }

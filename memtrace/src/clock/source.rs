@@ -17,6 +17,18 @@ pub enum StepSource {
     Every(Duration),
 }
 
+impl StepSource {
+    /// What tells two clocks of one kind apart.
+    pub fn setting(&self) -> String {
+        match self {
+            Self::Auto => String::new(),
+            Self::Output(pattern) | Self::File(_, pattern) => pattern.to_string(),
+            Self::Symbol(name) => name.clone(),
+            Self::Every(period) => humantime::format_duration(*period).to_string(),
+        }
+    }
+}
+
 impl FromStr for StepSource {
     type Err = String;
 

@@ -99,6 +99,7 @@ impl Engine {
             started_at: self.started_at,
             timeline: self.timeline.clone(),
             clock: clock.map(str::to_owned),
+            clock_setting: clock.map(|_| self.settings.step_source.setting()).unwrap_or_default(),
             step_times: self.steps.clock.step_times().collect(),
             seconds,
             processes: self.observed_processes(),

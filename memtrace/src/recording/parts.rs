@@ -61,6 +61,8 @@ struct Watch {
     started_at: u64,
     is_finished: bool,
     clock: Option<String>,
+    #[serde(default)]
+    clock_setting: String,
     seconds: f64,
     step_times: Vec<(u64, u64)>,
     quality: Quality,
@@ -204,6 +206,7 @@ pub fn split(
         started_at: observation.started_at,
         is_finished: observation.is_finished,
         clock: observation.clock.clone(),
+        clock_setting: observation.clock_setting.clone(),
         seconds: observation.seconds,
         step_times: observation.step_times.clone(),
         quality: observation.quality,
@@ -237,11 +240,23 @@ struct Joiner<'a> {
 impl Joiner<'_> {
     /// Returns how many parts there should be.
     fn begin(&mut self, watch: Watch) -> usize {
-        let Watch { started_at, is_finished, clock, seconds, step_times, quality, notes, parts, .. } = watch;
+        let Watch {
+            started_at,
+            is_finished,
+            clock,
+            clock_setting,
+            seconds,
+            step_times,
+            quality,
+            notes,
+            parts,
+            ..
+        } = watch;
         self.observation = Observation {
             started_at,
             is_finished,
             clock,
+            clock_setting,
             seconds,
             step_times,
             quality,

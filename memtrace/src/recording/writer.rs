@@ -71,10 +71,11 @@ impl Writer {
                 "{} exists, and a recording never overwrites a file; remove it, or give --record another name",
                 path.display()
             ),
-            cause => anyhow!(
+_ => anyhow!(
                 "cannot record to {}: {}; give --record a new file in a writable folder with free space",
                 path.display(),
-                cause.map_or(error.to_string(), |cause| cause.kind().to_string())
+                // tempfile adds the path of the draft.
+                error.to_string().split(" at path ").next().unwrap_or_default()
             ),
         })?;
         let (frames, parts) = Default::default();

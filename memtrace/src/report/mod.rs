@@ -86,6 +86,8 @@ pub struct Report {
 struct Steps {
     /// The step clock. Where it is `time`, a step is one second.
     source: String,
+    #[serde(skip)]
+    setting: String,
     count: u64,
     /// How long steps took.
     seconds: Option<Distribution>,
@@ -99,6 +101,7 @@ impl Steps {
         let times = observation.clock.iter().flat_map(|_| observation.step_times.iter().copied());
         Self {
             source: observation.clock.clone().unwrap_or(Self::TIME.into()),
+            setting: observation.clock_setting.clone(),
             count: observation.last_step(),
             seconds: Distribution::of_counts(times, 1e6),
         }
@@ -117,7 +120,7 @@ impl Report {
             verdicts::judge(observation);
         let (too_short, mut judgements) = (judgements.is_none(), judgements.unwrap_or_default());
         let devices = gpu::devices(observation, &judgements);
-        scope.narrow(&mut judgements, &observation.processes);
+        let hidden = scope.narrow(&mut judgements, &observation.processes);
         let refusals = observation.gpus.refusals.iter();
         let started_at = UNIX_EPOCH + Duration::from_secs(observation.started_at.min(LAST_SECOND));
         let mut report = Self {
@@ -134,7 +137,7 @@ impl Report {
             devices,
             out_of_memory: refusals.map(|it| gpu::OutOfMemory::new(it, &observation.processes)).collect(),
             outstanding: top.map(|count| finding::outstanding(observation, scope, count)),
-            events: observation.events.clone(),
+            events: observation.events.iter().filter(|_| scope.is_whole_job()).cloned().collect(),
             quality: observation.quality,
             notes: observation.notes.clone(),
             is_sampled: observation.sampling.is_some(),
@@ -148,6 +151,15 @@ impl Report {
         report.devices.retain(|it| scope.holds(it.memory.pid, MemoryKind::Gpu));
         report.out_of_memory.retain(|it| scope.holds(it.place.pid, it.memory));
         report.note_gaps();
+        if hidden > 0 {
+            report.notes.push(format!(
+                "this selection leaves out {} to act on.",
+                units::counted(hidden as f64, "finding")
+            ));
+        }
+        if scope.memory.contains(&MemoryKind::Gpu) && observation.gpus.uses.is_empty() {
+            report.notes.push("this watch has seen no GPU memory at all.".into());
+        }
         report.count_from(observation.origin);
         report
     }
@@ -168,6 +180,10 @@ impl Report {
     pub fn json_schema() -> serde_json::Result<String> {
         let generator = schemars::generate::SchemaSettings::draft2020_12().for_serialize().into_generator();
         Ok(serde_json::to_string_pretty(&generator.into_root_schema_for::<Self>())? + "\n")
+    }
+
+    pub fn is_too_short(&self) -> bool {
+        self.too_short
     }
 
     pub fn has_leak(&self) -> bool {

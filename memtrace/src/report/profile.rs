@@ -87,8 +87,8 @@ pub(super) fn weigh(observation: &Observation, scope: &Scope, judgements: &[Judg
             let weighed = stacks.entry(stack.id).or_insert_with(|| Weighed::new(stack.frames.clone(), place));
             grow(weighed, [so_far, so_far + share]);
             so_far += share;
-            if stack.basis == Basis::Survivors {
-                // Survivors are only a sample of what it holds.
+            if stack.basis == Basis::Survivors || (stack.basis == Basis::Blocks && observation.has_ended()) {
+                // Survivors are only a sample of what it holds, and a job that shuts down frees what it has leaked.
                 weighed.in_use = judgement.last.scaled(*share);
             }
         }

@@ -6,7 +6,7 @@ use std::ops::{Index, IndexMut, Range};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Bin, Bins, Level, Moment, Sample, Series, Timeline};
+use super::{Bin, Bins, Level, Moment, Sample, Series, Timeline, shutdown_start};
 
 /// Gauges can be negative and series cannot, so they are stored this much higher.
 const STORED_ZERO: f64 = (1u64 << 48) as f64;
@@ -313,10 +313,13 @@ impl Ledger {
         self.series.get(GAUGES + bin.0)
     }
 
-    /// The recent rounds; for a job that has ended, only those up to its last peak.
+    /// The recent rounds; for a job that has ended, only those up to the peak of its shutdown.
     pub fn before_shutdown(&self, has_ended: bool) -> Vec<&Entry> {
         let total = |index: &usize| self.recent[*index].account.total();
-        let peak = (0..self.recent.len()).max_by(|a, b| total(a).total_cmp(&total(b))).filter(|_| has_ended);
+        let start = shutdown_start(0.0, self.timeline.now().seconds);
+        let first = self.recent.partition_point(|entry| entry.moment.seconds < start).saturating_sub(1);
+        let peak =
+            (first..self.recent.len()).max_by(|a, b| total(a).total_cmp(&total(b))).filter(|_| has_ended);
         self.recent.iter().take(peak.map_or(usize::MAX, |peak| peak + 1)).collect()
     }
 

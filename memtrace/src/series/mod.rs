@@ -26,7 +26,7 @@ pub use self::ledger::{Account, Counters, Gauge, Ledger, Limit, LimitSource, Pro
 pub use self::rhythm::Rhythm;
 pub use self::roles::{Role, Traits, assign_roles};
 pub use self::sampling::{Burst, Sampling, Survivor};
-pub use self::timeline::{Moment, Sample, Timeline};
+pub use self::timeline::{Moment, Sample, Timeline, shutdown_start};
 
 #[derive(
     Clone,
@@ -99,6 +99,8 @@ pub struct Observation {
     pub timeline: Timeline,
     /// The step clock, or `None` where time stands in for it.
     pub clock: Option<String>,
+    /// Its regex, symbol or period.
+    pub clock_setting: String,
     /// How long steps took, in microseconds, and how many did.
     pub step_times: Vec<(u64, u64)>,
     pub seconds: f64,

@@ -5,6 +5,13 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 const MOST_BUCKETS: usize = 1024;
+/// A process may spend this long on freeing everything before it ends.
+const SHUTDOWN_SECONDS: f64 = 10.0;
+
+/// From when on a process that was watched between these seconds may have been shutting down.
+pub fn shutdown_start(since: f64, until: f64) -> f64 {
+    until - SHUTDOWN_SECONDS.min((until - since) / 4.0)
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "(u64, f64)", into = "(u64, f64)")]

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::judgement::normalised;
-use super::site::shutdown_start;
-use crate::series::{Bin, Bins, Burst, Observation, ObservedProcess, ObservedStack, Rhythm, Survivor};
+use crate::series::{
+    Bin, Bins, Burst, Observation, ObservedProcess, ObservedStack, Rhythm, Survivor, shutdown_start,
+};
 
 /// A stack's older survivors must mostly be there still. A few that seem to be may be look-alikes.
 pub const LEAST_SURVIVAL: f64 = 0.25;

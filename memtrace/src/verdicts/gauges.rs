@@ -2,10 +2,11 @@
 
 use super::axis::{Axis, Stretch};
 use super::growth::{self, FEWEST_POINTS, Growth};
-use super::site::{Judge, shutdown_start};
+use super::site::Judge;
 use super::{FALSE_ALARMS, Judgement, LEAST_LEAK_BYTES_AN_HOUR, Outcome, Verdict, shapes};
 use crate::series::{
     Account, Basis, Bin, Gauge, Level, MemoryKind, Observation, ObservedStack, PYTHON_CLASSES, Series,
+    shutdown_start,
 };
 
 /// The survey is eager at first. This many of its rounds are kept, however crowded.

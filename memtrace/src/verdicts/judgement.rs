@@ -155,14 +155,23 @@ impl Judgement<'_> {
     pub fn keep_processes(&mut self, is_kept: impl Fn(usize) -> bool) -> bool {
         let has_part = self.processes().any(&is_kept);
         self.shares.retain(|(process, _)| is_kept(*process));
+        let mean_size = self.mean_size();
         self.tracks.retain(|track| is_kept(track.process));
+        let more_blocks = mean_size.zip(self.mean_size()).map_or(1.0, |(all, own)| all / own);
         let part = self.shares.iter().map(|(_, share)| share).sum::<f64>().clamp(f64::MIN_POSITIVE, 1.0);
         self.scale(part);
         self.shares.iter_mut().for_each(|(_, share)| *share /= part);
         self.floors.iter_mut().for_each(|floor| *floor *= part);
         self.types.iter_mut().for_each(|(_, rate)| *rate *= part);
-        self.last = self.last.scaled(part);
+        self.blocks_rate *= more_blocks;
+        self.last = Level { blocks: self.last.scaled(part * more_blocks).blocks, ..self.last.scaled(part) };
         has_part
+    }
+
+    fn mean_size(&self) -> Option<f64> {
+        let sizes = || self.tracks.iter().flat_map(|track| track.history.sizes.iter());
+        let bytes: f64 = sizes().map(|(bytes, count)| bytes as f64 * count as f64).sum();
+        (bytes > 0.0).then(|| bytes / sizes().map(|(_, count)| count as f64).sum::<f64>())
     }
 
     /// Adds another part of the same cause. The faster one gives the stack and the evidence.

@@ -6,10 +6,8 @@ use super::judgement::normalised;
 use super::shapes::Shape;
 use super::statistics::p_mean_is_positive;
 use super::{FALSE_ALARMS, Judgement, LEAST_NOTABLE_BYTES, Outcome, Verdict, shapes};
-use crate::series::{Level, MemoryKind, Observation, ObservedStack, Series, Track};
+use crate::series::{Level, MemoryKind, Observation, ObservedStack, Series, Track, shutdown_start};
 
-/// A process may spend this long on freeing everything before it ends.
-const SHUTDOWN_SECONDS: f64 = 10.0;
 const REPORTED_FLOORS: usize = 32;
 /// A site is blamed if it has this many of the late page faults, and this share of them.
 const FEWEST_FAULTS: f64 = 3.0;
@@ -22,11 +20,6 @@ pub struct Judge<'a, 'b> {
     pub alpha: f64,
     /// Leave out the processes that ended, and those that came in the later half.
     pub only_survivors: bool,
-}
-
-/// From when on a process that was watched between these seconds may have been shutting down.
-pub fn shutdown_start(since: f64, until: f64) -> f64 {
-    until - SHUTDOWN_SECONDS.min((until - since) / 4.0)
 }
 
 fn over<'c>(points: &'c [Point], y: &'c [f64]) -> Stretch<'c> {
@@ -222,13 +215,27 @@ impl<'a, 'b> Judge<'a, 'b> {
         shapes::period(&track.history.rises.iter().map(|moment| self.axis.x(*moment)).collect::<Vec<_>>())
     }
 
+    /// How fast a track falls that has only fallen in the later half of its process's watch, and still does.
+    pub fn draining_rate(&self, track: &Track) -> Option<f64> {
+        let bytes = track.history.series.has_fallen().then(|| self.curve(&[track]).bytes)?;
+        let end = self.end_of(track.process);
+        let (late, last) = (&bytes[end / 2..end], &bytes[end - end / 8..end]);
+        let drains = late.is_sorted_by(|a, b| a >= b) && last.first() > last.last();
+        drains.then(|| -self.late_rate(track.process, &track.history.series))
+    }
+
+    /// The first point at which a process may be shutting down.
+    fn end_of(&self, process: usize) -> usize {
+        let process = &self.observation.processes[process];
+        let until = process.until.map_or(f64::INFINITY, |until| shutdown_start(process.since, until));
+        self.axis.points.partition_point(|point| point.seconds < until)
+    }
+
     /// The mean rate of a curve over the later half of a process's watch.
     pub fn late_rate(&self, process: usize, series: &Series) -> f64 {
         let bytes = self.axis.curve([series]).bytes;
         let curve = over(&self.axis.points, &bytes);
-        let process = &self.observation.processes[process];
-        let until = process.until.map_or(f64::INFINITY, |until| shutdown_start(process.since, until));
-        let end = curve.points.partition_point(|point| point.seconds < until);
+        let end = self.end_of(process);
         let late = curve.part(end / 2..end);
         if late.len() < 2 { 0.0 } else { (late.y[late.len() - 1] - late.y[0]) / late.span() }
     }

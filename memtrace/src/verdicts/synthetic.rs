@@ -336,3 +336,18 @@ fn a_leak_is_found_after_a_higher_peak_and_after_a_peer_has_ended() {
     watch.observation.processes.push(ObservedProcess { until: Some(40.0), ..Default::default() });
     assert_eq!(watch.outcomes(), [2, 1].map(|line| (line, Outcome::Verdict(Verdict::Leak))));
 }
+
+#[test]
+fn a_buffer_that_another_line_has_filled_only_turns_over() {
+    let outcomes = |memory, old_size| {
+        let mut watch = Watch::new(1000);
+        watch.add(1, 7000, |step| 7000.0 * step).memory = memory;
+        watch.add(2, old_size, |step| 7000.0 * (5000.0 - step)).memory = memory;
+        watch.outcomes()
+    };
+    assert_eq!(
+        [MemoryKind::Heap, MemoryKind::Gpu].map(|memory| outcomes(memory, 7000)),
+        [[(1, Outcome::Turnover)]; 2]
+    );
+    assert_eq!(outcomes(MemoryKind::Heap, 70_000), [(1, Outcome::Verdict(Verdict::Leak))]);
+}

@@ -127,3 +127,14 @@ fn a_few_uneven_jumps_are_undecided_and_a_single_one_is_nothing() {
     assert_eq!(jumps_at(&[700.0]), []);
     assert_eq!(jumps_at(&[520.0, 540.0, 560.0, 580.0]), []);
 }
+
+#[test]
+fn what_a_job_frees_long_before_its_end_is_not_its_shutdown() {
+    let mut watch = Watch::new(440);
+    watch.keep_ledger_at(0..440, |step| {
+        vec![(Gauge::LiveHeap, if step < 280.0 { 150e3 * step } else { 0.0 })]
+    });
+    watch.observation.processes[0].until = Some(watch.observation.seconds);
+    assert!(!judge(&watch.observation).judgements.unwrap().iter().any(Judgement::needs_action));
+    assert_eq!(watch.observation.ledger.change(true).unwrap().total(), 0.0);
+}

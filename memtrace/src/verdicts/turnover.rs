@@ -1,6 +1,7 @@
 //! Tells a leak from a buffer that was full before the attach and only turns over.
 //!
 //! Every block that such a buffer takes in stays, but each pushes out an old block of about its size.
+//! The same goes for one that another line has filled since the attach.
 
 use std::collections::BTreeMap;
 
@@ -45,6 +46,14 @@ pub fn discount(judgements: &mut [Judgement], judge: &Judge, gauges: &Gauges) {
     }
 }
 
+/// Each size of a track's blocks, with its bin and its share of their bytes.
+fn sizes(track: &Track, sort: Sort) -> impl Iterator<Item = (u64, Bin, f64)> {
+    let sizes = || track.history.sizes.iter().filter(|(bytes, _)| *bytes > 0);
+    let total: f64 = sizes().map(|(bytes, count)| bytes as f64 * count as f64).sum();
+    let bin_of = if matches!(sort.pool, Some(Pool::Tensors(_))) { Bin::of_chunk } else { Bin::of_request };
+    sizes().map(move |(bytes, count)| (bytes, bin_of(bytes), bytes as f64 * count as f64 / total))
+}
+
 /// For each process and size class, the rate at which old blocks were freed and that no site has claimed.
 struct OldFrees(BTreeMap<(usize, Sort), f64>);
 
@@ -58,6 +67,18 @@ impl OldFrees {
                     .iter()
                     .map(|(sort, series)| ((index, *sort), judge.late_rate(index, series))),
             );
+        }
+        let followed = judge.observation.stacks.iter().filter(|stack| stack.basis == Basis::Blocks);
+        for (stack, track) in followed.flat_map(|stack| stack.tracks.iter().map(move |track| (stack, track)))
+        {
+            let Some(rate) = judge.draining_rate(track) else { continue };
+            let sort = Sort { memory: stack.memory, pool: stack.pool, bin: Bin::FOREIGN };
+            let goes_by_count = sort.memory.is_from_cuda() && !matches!(sort.pool, Some(Pool::Tensors(_)));
+            for (bytes, bin, share) in sizes(track, sort) {
+                let (bin, rate) =
+                    if goes_by_count { (Bin::FOREIGN, rate / bytes as f64) } else { (bin, rate) };
+                *rates.entry((track.process, Sort { bin, ..sort })).or_default() += rate * share;
+            }
         }
         Self(rates)
     }
@@ -76,15 +97,7 @@ impl OldFrees {
     fn claim(&mut self, tracks: &[(&Track, f64)], sort: Sort) -> f64 {
         let mut needs: BTreeMap<(usize, Sort), f64> = BTreeMap::new();
         for (track, rate) in tracks {
-            let sizes = &track.history.sizes;
-            let total: f64 = sizes.iter().map(|(bytes, count)| bytes as f64 * count as f64).sum();
-            for (bytes, count) in sizes.iter().filter(|(bytes, _)| *bytes > 0) {
-                let share = bytes as f64 * count as f64 / total;
-                let bin = if matches!(sort.pool, Some(Pool::Tensors(_))) {
-                    Bin::of_chunk(bytes)
-                } else {
-                    Bin::of_request(bytes)
-                };
+            for (_, bin, share) in sizes(track, sort) {
                 *needs.entry((track.process, Sort { bin, ..sort })).or_default() += rate.max(0.0) * share;
             }
         }

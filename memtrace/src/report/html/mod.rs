@@ -113,6 +113,7 @@ fn verdict(report: &Report) -> (Tone, String) {
         report.devices.iter().filter_map(|it| Some((it.seconds_left?, words::device_name(it.memory.device))));
     let soonest = host.chain(devices).min_by(|a, b| a.0.expected.total_cmp(&b.0.expected));
     let outlook = match soonest {
+        _ if report.scope.as_ref().is_some_and(|scope| !scope.is_whole_job()) => String::new(),
         _ if report.limit.as_ref().is_some_and(|limit| limit.crawling) => {
             ", and the job is crawling at its limit".into()
         }

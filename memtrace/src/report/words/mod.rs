@@ -207,9 +207,12 @@ impl Report {
                 false => format!(" and {FEWEST_SECONDS} s"),
             };
             let needs = match self.scope.as_ref().and_then(|scope| scope.steps) {
-                Some(_) => {
-                    "A long recording keeps steps by the thousandth of the watch: give a wider range".into()
+                Some(_) if self.is_sampled => {
+                    format!("A range needs {FEWEST_POINTS} censuses, which grow rarer as a watch goes on")
                 }
+                Some(_) => format!(
+                    "A range needs {FEWEST_STEPS} steps, {FEWEST_SECONDS} s and a twentieth of the watch"
+                ),
                 None => format!("A verdict needs at least {FEWEST_STEPS} logged steps{needed}"),
             };
             Some((Tone::Doubtful, format!("Too short to tell: watched {watched}. {needs}.")))

@@ -1,10 +1,9 @@
 //! Judges PyTorch's cache on one device by its own totals, which are exact in every step that was probed.
 
-use crate::series::{Basis, Cache, Device, DeviceUse, Level, MemoryKind, Observation};
+use crate::series::{Basis, Cache, Device, DeviceUse, Level, MemoryKind, Observation, shutdown_start};
 use crate::verdicts::axis::{Axis, Stretch};
 use crate::verdicts::growth::{self, FEWEST_POINTS, Growth};
 use crate::verdicts::shapes::Shape;
-use crate::verdicts::site::shutdown_start;
 use crate::verdicts::{FALSE_ALARMS, Judgement, LEAST_NOTABLE_BYTES, Outcome, Verdict};
 
 /// The steps of one burst are merged, so that this many points are left if there are so many bursts.

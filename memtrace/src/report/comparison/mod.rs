@@ -1,13 +1,16 @@
 //! Sets a report against an earlier one: did the fix work?
 
+#[cfg(test)]
+mod tests;
+
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::finding::{Finding, Place, Reason};
+use super::finding::{Evidence, Finding, Place, Reason};
 use super::units::counted;
 use super::words::Tone;
 use super::{Report, Steps, fold};
-use crate::series::{Basis, Frame};
+use crate::series::{Basis, Frame, MemoryKind};
 use crate::verdicts::{LEAST_LEAK_BYTES, Verdict, leading_frame};
 
 /// Rates within this factor of each other are the same.
@@ -56,25 +59,27 @@ impl Status {
 /// Each stack begins at its leading frame.
 type Likeness = fn(&[Frame], &[Frame]) -> bool;
 
-/// A fix moves lines, and a checkout may lie elsewhere. So sites in one function match by their text and
-/// caller, then by their text, then by their number, and at last in any case.
-const LIKENESSES: [Likeness; 4] = [
-    |a, b| {
-        a[0].source.is_some()
-            && a[0].source == b[0].source
-            && a.get(1).map(fold::name) == b.get(1).map(fold::name)
-    },
-    |a, b| a[0].source.is_some() && a[0].source == b[0].source,
-    |a, b| a[0].line == b[0].line,
-    |_, _| true,
+/// A fix moves lines and renames functions, and a checkout may lie elsewhere. The surest likeness comes first.
+const LIKENESSES: [Likeness; 5] = [
+    |a, b| same_text(a, b) && same_function(a, b) && a.get(1).map(fold::name) == b.get(1).map(fold::name),
+    |a, b| same_text(a, b) && same_function(a, b),
+    same_text,
+    |a, b| same_function(a, b) && a[0].line == b[0].line,
+    same_function,
 ];
 
+fn same_text(a: &[Frame], b: &[Frame]) -> bool {
+    a[0].source.is_some() && a[0].source == b[0].source
+}
+
+fn same_function(a: &[Frame], b: &[Frame]) -> bool {
+    let [a, b] = [&a[0], &b[0]].map(|frame| (frame.file.as_deref().map(fold::base_name), &frame.function));
+    a == b
+}
+
 fn are_alike(a: &[Frame], b: &[Frame], likeness: Likeness) -> bool {
-    let home = |frame: &Frame| {
-        (frame.file.as_deref().map(fold::base_name).map(str::to_owned), frame.function.clone())
-    };
     match [a, b].map(|frames| leading_frame(frames).map(|index| &frames[index..])) {
-        [Some(a), Some(b)] => home(&a[0]) == home(&b[0]) && likeness(a, b),
+        [Some(a), Some(b)] => likeness(a, b),
         [None, None] => fold::site(a) == fold::site(b),
         _ => false,
     }
@@ -98,6 +103,11 @@ impl Report {
         let mut changes: Vec<Change> = known.chain(new).flatten().collect();
         changes.sort_by_key(|change| change.status);
         self.comparison = Some(changes);
+        let [own, other] =
+            [&*self, baseline].map(|report| report.processes.first().map(|it| it.command.clone()));
+        if let Some(command) = other.filter(|other| own.as_ref() != Some(other)) {
+            self.notes.push(format!("the baseline has run another command: {command}"));
+        }
         if baseline.too_short {
             self.notes.push(
                 "the baseline is too short for any verdict, so whatever grows here counts as new.".into(),
@@ -107,8 +117,10 @@ impl Report {
 
     fn change(&self, baseline: &Self, before: Option<&Finding>, after: Option<&Finding>) -> Option<Change> {
         let finding = after.or(before)?;
-        let rate =
-            |report: &Self, it: &Finding| format!("{} a {}", it.amount(it.amount_per_step()), report.unit());
+        let rate = |report: &Self, it: &Finding| match self.has_clock_of(baseline) {
+            true => format!("{} a {}", it.amount(it.amount_per_step()), report.unit()),
+            false => format!("{} a second", it.amount(it.amount_per_step() * report.steps_a_second())),
+        };
         let (status, detail) = match (before, after) {
             (Some(before), Some(after)) => {
                 let status = match self.pace(after, baseline) / baseline.pace(before, self) {
@@ -118,7 +130,10 @@ impl Report {
                 };
                 let moved = before.site.as_ref().filter(|_| before.site != after.site);
                 let moved = moved.map_or(String::new(), |site| format!(" at {site}"));
-                (status, format!("{}, was {}{moved}", rate(self, after), rate(baseline, before)))
+                let is_same_line =
+                    are_alike(&before.frames, &after.frames, |a, b| a[0].source == b[0].source);
+                let guess = if is_same_line { "" } else { ", another line of this function" };
+                (status, format!("{}, was {}{moved}{guess}", rate(self, after), rate(baseline, before)))
             }
             (Some(before), None) => match self.doubt(baseline, before) {
                 Some(doubt) => (Status::Unproven, format!("was {}; {doubt}", rate(baseline, before))),
@@ -138,44 +153,60 @@ impl Report {
         })
     }
 
+    fn has_clock_of(&self, other: &Self) -> bool {
+        (&self.steps.source, &self.steps.setting) == (&other.steps.source, &other.steps.setting)
+    }
+
+    fn steps_a_second(&self) -> f64 {
+        if self.steps.source == Steps::TIME { 1.0 } else { self.steps.count as f64 / self.seconds }
+    }
+
     /// How many of its steps one unit of the comparison has. That is a second where the clocks differ.
     fn steps_a_unit(&self, other: &Self) -> f64 {
-        let is_same = self.steps.source == other.steps.source || self.steps.source == Steps::TIME;
-        if is_same { 1.0 } else { self.steps.count as f64 / self.seconds }
+        if self.has_clock_of(other) { 1.0 } else { self.steps_a_second() }
     }
 
     fn pace(&self, finding: &Finding, other: &Self) -> f64 {
         finding.amount_per_step() * self.steps_a_unit(other)
     }
 
+    /// Whether this watch has gone on for long enough to show a finding of the baseline's.
+    fn could_show(&self, baseline: &Self, before: &Finding) -> bool {
+        let in_its_steps =
+            |steps: u64| steps as f64 / self.steps_a_unit(baseline) * baseline.steps_a_unit(self);
+        let (length, start) = (in_its_steps(self.steps.count), in_its_steps(self.curves.first_step));
+        let Evidence { basis, from_step, to_step, .. } = before.evidence;
+        // What only the census shows takes about as long to show again.
+        let needed = match basis {
+            Basis::Blocks if !self.is_sampled => MARGIN * LEAST_LEAK_BYTES / before.bytes_per_step,
+            _ => to_step.saturating_sub(from_step) as f64 / 2.0,
+        };
+        let (held, onset) = (to_step.saturating_sub(from_step) as f64, from_step as f64);
+        // A leak that began late may begin as late again.
+        let wait = if onset > held / 10.0 { (onset + held / 2.0 - start).max(0.0) } else { 0.0 };
+        let periods = MARGIN * before.period_steps.unwrap_or(0) as f64;
+        let lacks_ledger = baseline.covers_ledger && !self.covers_ledger && basis != Basis::Blocks;
+        !self.too_short && !lacks_ledger && length >= needed.min(0.9 * held).max(periods).max(wait)
+    }
+
     /// Why it may still be there, although it was not found.
     fn doubt(&self, baseline: &Self, before: &Finding) -> Option<&'static str> {
-        let steps = self.steps.count as f64 / self.steps_a_unit(baseline) * baseline.steps_a_unit(self);
-        // What only the census shows takes about as long to show again.
-        let needed = match before.evidence.basis {
-            Basis::Blocks if !self.is_sampled => MARGIN * LEAST_LEAK_BYTES / before.bytes_per_step,
-            _ => before.evidence.to_step.saturating_sub(before.evidence.from_step) as f64 / 2.0,
-        };
-        let needed = needed
-            .min(baseline.steps.count as f64 * 0.9)
-            .max(MARGIN * before.period_steps.unwrap_or(0) as f64);
         let may_be_it = |place: Place, frames: &[Frame]| {
             let is_unnamed = frames.is_empty() || before.frames.is_empty();
-            place.memory == before.place.memory
-                && (is_unnamed || are_alike(frames, &before.frames, |_, _| true))
+            let is_alike = are_alike(frames, &before.frames, |a, b| same_text(a, b) || same_function(a, b));
+            place.memory == before.place.memory && (is_unnamed || is_alike)
         };
         let mut undecided = self.other_growth.iter().filter(|it| it.reason == Reason::Undecided);
-        let is_other_cause = |it: &&Finding| {
-            [it.verdict, before.verdict].iter().any(|it| !matches!(it, Verdict::Leak | Verdict::Unexplained))
-        };
-        let mut others = self
-            .serious()
-            .filter(|it| !is_other_cause(it) && (it.frames.is_empty() || before.frames.is_empty()));
-        if self.too_short
-            || steps < needed
-            || (baseline.covers_ledger && !self.covers_ledger && before.evidence.basis != Basis::Blocks)
-        {
+        // A leak may have lost its line or gained one, or have moved to another device.
+        let is_leak = |it: &Finding| matches!(it.verdict, Verdict::Leak | Verdict::Unexplained);
+        let has_changed =
+            |it: &Finding| it.frames.is_empty() || before.frames.is_empty() || it.place != before.place;
+        let is_its_kind = |it: &Finding| it.verdict == before.verdict || (is_leak(it) && is_leak(before));
+        let mut others = self.serious().filter(|it| is_its_kind(it) && has_changed(it));
+        if !self.could_show(baseline, before) {
             Some("this watch is too short to show it")
+        } else if before.place.memory == MemoryKind::Gpu && self.devices.is_empty() {
+            Some("this watch has seen no GPU memory")
         } else if undecided.any(|it| may_be_it(it.place, &it.frames))
             || others.any(|it| may_be_it(it.place, &it.frames))
         {
@@ -207,64 +238,5 @@ impl Report {
             tone,
             format!("Against the baseline's {}: {}.", counted(earlier as f64, "finding"), parts.join(", ")),
         )
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-
-    use super::*;
-    use crate::verdicts::synthetic::Watch;
-
-    /// Each leak has a line, its text, its bytes a step and its period.
-    fn report(steps: u64, leaks: &[(u32, &str, f64, f64)]) -> Report {
-        let mut watch = Watch::new(steps);
-        for &(line, source, rate, period) in leaks {
-            let function = source.split('.').next().unwrap();
-            let frame =
-                Frame { source: Some(source.into()), ..Frame::python(function, "train.py", Some(line)) };
-            watch.add(line, 100, |step| rate * period * (step / period).floor()).frames =
-                [Arc::new(frame)].into();
-        }
-        Report::new(&watch.observation, None)
-    }
-
-    fn compare(before: &Report, mut after: Report) -> Vec<(Status, Option<String>)> {
-        after.compare_with(before);
-        after.comparison.unwrap().into_iter().map(|change| (change.status, change.baseline_site)).collect()
-    }
-
-    #[test]
-    fn findings_are_followed_across_a_fix_that_moves_their_lines() {
-        let before = report(
-            800,
-            &[(10, "a.fixed", 9000.0, 1.0), (11, "a.moved", 5000.0, 1.0), (20, "b.before", 4000.0, 1.0)],
-        );
-        let after = report(
-            800,
-            &[(10, "a.moved", 5000.0, 1.0), (22, "b.edited", 1000.0, 1.0), (30, "c.new", 700.0, 1.0)],
-        );
-        let site = |line| Some(format!("train.py:{line}"));
-        assert_eq!(
-            compare(&before, after),
-            [
-                (Status::New, None),
-                (Status::Same, site(11)),
-                (Status::Slower, site(20)),
-                (Status::Gone, site(10))
-            ]
-        );
-    }
-
-    #[test]
-    fn a_watch_that_could_not_have_shown_a_leak_does_not_prove_it_gone() {
-        let before = report(2000, &[(10, "a.rare", 9000.0, 200.0)]);
-        let status = |steps, leaks| compare(&before, report(steps, leaks))[0].0;
-        assert_eq!(
-            [status(10, &[]), status(300, &[]), status(1200, &[])],
-            [Status::Unproven, Status::Unproven, Status::Gone]
-        );
-        assert_eq!(status(1200, &[(10, "a.rare", 9000.0, 380.0)]), Status::Unproven);
     }
 }
