@@ -118,6 +118,9 @@ impl Desk {
     fn take(&mut self, snapshot: Snapshot) -> Observation {
         self.next_write = Instant::now() + RECORD_EVERY;
         let mut observation = self.namer.observation(snapshot);
+        if observation.is_finished && self.bulletin.has_open() {
+            self.look(&observation);
+        }
         observation.events = self.events.clone();
         self.record(&observation);
         if !observation.is_finished && Instant::now() >= self.next_look {

@@ -86,6 +86,8 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
         }
     };
     drop(status_line);
+    std::iter::from_fn(|| lines.try_recv().ok())
+        .for_each(|line| _ = std::io::stderr().write_all(line.as_bytes()));
     let written = outputs.write(&report, &options.view);
     let command_status = match command {
         Some(child) => wait_for(child, &mut signals, stop.load(Ordering::Relaxed)).await?,

@@ -21,6 +21,8 @@ pub struct Books {
     pub ledger: Ledger,
     /// Of the processes that are running.
     entries: FxHashMap<usize, Entry>,
+    /// Below zero only if the job began by sharing pages with a process that is not watched.
+    least_copied: Option<f64>,
 }
 
 /// The gauges that one process contributes to as a difference.
@@ -59,7 +61,10 @@ impl Books {
         for reading in &round.readings {
             let account = self.enter_reading(reading, round.moment);
             job.add(&account, 1.0);
-            totals.insert(reading.subject.process, account[Gauge::Unreclaimable]);
+            // A parent's share of its own pages would move with each fork that comes or goes.
+            let lent = reading.counters.anonymous.saturating_sub(reading.counters.pss_anonymous);
+            let lent = if reading.subject.is_fork { 0.0 } else { lent as f64 };
+            totals.insert(reading.subject.process, account[Gauge::Unreclaimable] + lent);
             let first = &self.entries[&reading.subject.process].first_counters;
             job[Gauge::File] +=
                 reading.counters.pss_file as f64 - first.pss_file as f64 - account[Gauge::File];
@@ -69,6 +74,11 @@ impl Books {
         // A file's share also changes when strangers map it, so the processes' own gains bound it.
         job[Gauge::File] = job[Gauge::File]
             .clamp(largest_file_gain.min(all_file_gains), largest_file_gain.max(all_file_gains));
+        // A fork that was not read, being too new or just gone, has taken its share of its parent's pages with it.
+        let missing =
+            (*self.least_copied.get_or_insert(job[Gauge::Copied].min(0.0)) - job[Gauge::Copied]).max(0.0);
+        job[Gauge::Copied] += missing;
+        job[Gauge::Unreclaimable] += missing;
         let unmapped: FxHashMap<u64, u64> =
             round.readings.iter().flat_map(|it| it.counters.unmapped_shared.clone()).collect();
         let unmapped = unmapped.values().sum::<u64>() as f64;
@@ -126,5 +136,39 @@ impl Books {
             }
         }
         account
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::ledger::Subject;
+    use crate::target::memory::Memory;
+
+    #[test]
+    fn a_fork_that_a_round_misses_does_not_shrink_the_job() {
+        let (mut books, memory) = (Books::default(), Arc::new(Memory::open(std::process::id()).unwrap()));
+        for (step, pss_anonymous) in [(0, 800), (1, 400)] {
+            let subject = Subject {
+                pid: 1,
+                process: 0,
+                program: 1,
+                is_fork: false,
+                is_helper: false,
+                wants_types: false,
+                variables: Vec::new(),
+                memory: memory.clone(),
+            };
+            let counters = Counters { anonymous: 800, pss_anonymous, ..Counters::default() };
+            let readings = vec![Reading { subject, counters, census: Default::default() }];
+            let moment = Moment { step, seconds: step as f64 };
+            books.enter(&Round { moment, took: Duration::ZERO, readings, limit: None });
+        }
+        let change = books.ledger.change(false).unwrap();
+        assert_eq!([change.total(), change[Gauge::Copied]], [0.0; 2]);
+        assert_eq!(books.ledger.processes[&0].total.last().bytes, 800);
     }
 }

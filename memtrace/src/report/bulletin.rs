@@ -47,7 +47,11 @@ impl Entry {
 pub struct Bulletin(Vec<Entry>);
 
 impl Bulletin {
-    /// Takes the report of the watch so far.
+    pub fn has_open(&self) -> bool {
+        self.0.iter().any(|entry| entry.is_open)
+    }
+
+    /// Takes the report of the watch so far. The final one needs no second to withdraw a finding.
     pub fn update(&mut self, report: &Report, now: Moment) -> Vec<Event> {
         if report.too_short {
             return Vec::new();
@@ -63,7 +67,7 @@ impl Bulletin {
         for entry in &mut self.0 {
             let finding = report.serious().find(|finding| entry.is(finding));
             entry.dissent = if finding.is_some() == entry.is_open { 0 } else { entry.dissent + 1 };
-            if entry.dissent == AGREEING_LOOKS {
+            if entry.dissent == AGREEING_LOOKS || (report.finished && entry.is_open && finding.is_none()) {
                 (entry.is_open, entry.dissent) = (finding.is_some(), 0);
                 let (kind, detail) = match finding {
                     Some(finding) => ("opened", format!("+{}", report.rate(finding))),
@@ -88,6 +92,7 @@ mod tests {
         let mut bulletin = Bulletin::default();
         let look = |steps: &u64| {
             let mut watch = Watch::new(*steps);
+            watch.observation.is_finished = *steps == 2000;
             watch.add(7, 5000, |step| 5000.0 * step.min(500.0));
             bulletin.update(&Report::new(&watch.observation, None), watch.observation.timeline.now())
         };
@@ -108,5 +113,10 @@ mod tests {
     #[test]
     fn one_look_is_not_enough() {
         assert_eq!(events(&[400, 800, 400, 900]), [""; 0]);
+    }
+
+    #[test]
+    fn the_end_of_the_watch_withdraws_what_its_report_does_not_hold() {
+        assert!(events(&[200, 300, 2000])[1].starts_with("2000 withdrawn"));
     }
 }

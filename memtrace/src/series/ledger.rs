@@ -161,7 +161,7 @@ pub struct ProcessLedger {
     pub last: Counters,
     #[serde(skip)]
     first_account: Account,
-    /// Its part of [`Gauge::Unreclaimable`], along the ledger's timeline.
+    /// What the kernel cannot drop, along the ledger's timeline. A fork counts shared pages in part.
     pub total: Series,
     /// The most that each gauge has stood above its first reading.
     pub gains: Account,

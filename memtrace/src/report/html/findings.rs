@@ -12,7 +12,7 @@ use crate::report::units::{binary_bytes, bytes, counted, duration, inert, number
 use crate::report::words::{Tone, label, memory};
 use crate::report::{Report, fold};
 use crate::series::{Basis, Frame, Origin};
-use crate::verdicts::leading_frame;
+use crate::verdicts::{Verdict, leading_frame};
 
 const MOST_FINDINGS: usize = 50;
 const MOST_BARS: usize = 6;
@@ -84,11 +84,17 @@ fn histogram(title: &str, distribution: &Distribution, describe: fn(f64) -> Stri
             bars.entry(if counts.len() <= MOST_BARS { index } else { range }).or_insert((*value, 0.0, 0.0));
         *bar = (bar.0, *value, bar.2 + *count as f64);
     }
-    let all: f64 = bars.values().map(|bar| bar.2).sum();
+    let mut bars: Vec<_> = bars.into_values().collect();
+    bars.dedup_by(|later, earlier| {
+        let looks_same = describe(later.0) == describe(earlier.1);
+        *earlier = if looks_same { (earlier.0, later.1, earlier.2 + later.2) } else { *earlier };
+        looks_same
+    });
+    let all: f64 = bars.iter().map(|bar| bar.2).sum();
     html! {
         table .bars {
             caption { (title) }
-            @for (from, to, count) in bars.values() {
+            @for (from, to, count) in &bars {
                 tr {
                     td .number { (describe(*from)) @if describe(*from) != describe(*to) { " to " (describe(*to)) } }
                     td .bar { i style={ "width:" (format!("{:.1}", 100.0 * count / all)) "%" } {} }
@@ -143,9 +149,16 @@ fn and_more(count: usize) -> Markup {
     html! { @if count > MOST_FINDINGS { p .quiet { "And " (count - MOST_FINDINGS) " smaller, which the JSON report lists." } } }
 }
 
+/// Leaks come first. Fragmentation may be faster, but it is often a leak that pins it.
+pub fn numbered(report: &Report) -> impl Iterator<Item = (usize, &Finding)> {
+    let is_named_leak = |finding: &&Finding| finding.verdict == Verdict::Leak && finding.site.is_some();
+    let (leaks, others): (Vec<_>, Vec<_>) = report.serious().partition(is_named_leak);
+    (1..=MOST_FINDINGS).zip(leaks.into_iter().chain(others))
+}
+
 pub fn serious(report: &Report) -> Result<Markup> {
     Ok(html! {
-        @for (number, it) in (1..=MOST_FINDINGS).zip(report.serious()) { (finding(report, number, it)?) }
+        @for (number, it) in numbered(report) { (finding(report, number, it)?) }
         (and_more(report.serious().count()))
     })
 }

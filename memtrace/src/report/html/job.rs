@@ -39,42 +39,40 @@ fn row_of(finding: &Finding) -> Option<Gauge> {
     }
 }
 
+/// What a leak has gained by each of the job's steps.
+fn gains_of(report: &Report, leak: &Finding, steps: &[(f64, f64)]) -> Vec<(f64, f64)> {
+    let curve = curve(report, leak);
+    let ((_, first), (end, last)) = curve.first().copied().zip(curve.last().copied()).unwrap_or_default();
+    // Its curve ends where its last window begins.
+    let held = |step: f64| value_at(&curve, step).unwrap_or(last + leak.bytes_per_step * (step - end));
+    steps.iter().map(|(step, _)| (*step, (held(*step) - first).max(0.0))).collect()
+}
+
 /// The ledger's rows, with the largest leaks taken out of theirs.
 fn causes(report: &Report) -> Vec<Trace> {
-    let gains = |floors: &[f64]| report.along_steps(&floors.iter().map(|it| it.max(0.0)).collect::<Vec<_>>());
-    let rows = report.curves.rows.iter().enumerate().map(|(index, (gauge, floors))| {
-        (
-            *gauge,
-            Trace {
-                name: row_name(*gauge).into(),
-                colour: Colour::cool(index),
-                look: Look::Stacked,
-                points: gains(floors),
-            },
-        )
-    });
-    let (mut rows, mut traces): (Vec<_>, _) = (rows.collect(), Vec::new());
-    let leaks = report.serious().filter(|it| it.site.is_some()).filter_map(|it| Some((it, row_of(it)?)));
-    for ((finding, gauge), colour) in leaks.zip(Colour::HOT) {
-        let Some((_, row)) = rows.iter_mut().find(|(row, _)| *row == gauge) else { continue };
-        let curve = curve(report, finding);
-        let (Some((_, first)), Some((end, last))) = (curve.first(), curve.last()) else { continue };
-        let take = |(step, rest): &mut (f64, f64)| {
-            // Its curve ends where its last window begins.
-            let held = value_at(&curve, *step).unwrap_or(last + finding.bytes_per_step * (*step - end));
-            let own = (held - first).min(*rest).max(0.0);
-            *rest -= own;
-            (*step, own)
-        };
-        let points = row.points.iter_mut().map(take).collect();
-        row.name = format!("other {}", row_name(gauge).trim_start_matches("other "));
-        traces.push(Trace { name: finding.title(), colour, look: Look::Stacked, points });
+    let named = report.serious().filter(|it| it.site.is_some() && row_of(it).is_some());
+    let (named, mut leaks, mut rows): (Vec<_>, _, _) =
+        (named.zip(Colour::HOT).collect(), Vec::new(), Vec::new());
+    let trace = |name, colour, points| Trace { name, colour, look: Look::Stacked, points };
+    for (index, (gauge, floors)) in report.curves.rows.iter().enumerate() {
+        let mut rest = report.along_steps(floors);
+        let its = named.iter().filter(|(leak, _)| row_of(leak) == Some(*gauge));
+        let mut its: Vec<Trace> =
+            its.map(|(leak, colour)| trace(leak.title(), *colour, gains_of(report, leak, &rest))).collect();
+        for (point, (_, row)) in rest.iter_mut().enumerate() {
+            // Pages that were never written are not resident, so leaks can hold more than their row.
+            let held: f64 = its.iter().map(|leak| leak.points[point].1).sum();
+            its.iter_mut().for_each(|leak| leak.points[point].1 *= (*row / held.max(1.0)).clamp(0.0, 1.0));
+            *row = (*row - held).max(0.0);
+        }
+        let other = if its.is_empty() || *gauge == Gauge::Mappings { "" } else { "other " };
+        rows.push(trace(format!("{other}{}", row_name(*gauge)), Colour::cool(index), rest));
+        leaks.append(&mut its);
     }
+    leaks.append(&mut rows);
     let height = |trace: &Trace| trace.points.iter().map(|point| point.1).fold(0.0, f64::max);
-    let least = LEAST_SHARE * rows.iter().map(|(_, row)| row).chain(&traces).map(height).fold(0.0, f64::max);
-    traces.retain(|trace| height(trace) > 0.0);
-    traces.extend(rows.into_iter().map(|(_, row)| row).filter(|row| height(row) > least));
-    traces
+    let least = LEAST_SHARE * leaks.iter().map(height).fold(0.0, f64::max);
+    leaks.into_iter().filter(|trace| height(trace) > least).collect()
 }
 
 fn toward_the_limit(report: &Report) -> Chart {
@@ -139,13 +137,15 @@ fn in_all(report: &Report) -> Chart {
     );
     let limit = report.limit.as_ref().map(|limit| vec![limit.bytes as f64; curves.steps.len()]);
     traces.extend(limit.map(|limit| trace("limit", Colour::INK, Look::Line, &limit)));
-    let title = format!("All that the kernel cannot drop, by {}", report.unit());
+    let title = format!("In use without the file cache, by {}", report.unit());
     Chart { title, units: (Unit::Steps(report.unit()), Unit::Bytes), height: TALL, traces }
 }
 
 pub fn memory(report: &Report) -> Result<Markup> {
-    let since = if report.curves.skips_start { " since the first step" } else { "" };
-    let title = format!("Growth by cause{since}, by {}", report.unit());
+    let title = match report.curves.skips_start {
+        true => "Resident growth by cause, from the first step on".into(),
+        false => format!("Resident growth by cause, by {}", report.unit()),
+    };
     let by_cause = Chart {
         title,
         units: (Unit::Steps(report.unit()), Unit::Bytes),

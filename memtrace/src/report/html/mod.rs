@@ -94,9 +94,7 @@ fn verdict(report: &Report) -> (Tone, String) {
     {
         return (Tone::Bad, format!("Out of memory: {}.", report.refusal_sentence(refusal).2));
     }
-    // Fragmentation may be faster, but it is often the leak that pins it.
-    let leak = report.serious().find(|finding| finding.verdict == Verdict::Leak);
-    let Some(first) = leak.or(report.serious().next()) else {
+    let Some((_, first)) = findings::numbered(report).next() else {
         return report.headline().or_else(|| report.limit_sentence()).unwrap_or((Tone::Plain, String::new()));
     };
     let amount = format!("{} a {}", first.amount(first.amount_per_step()), report.unit());

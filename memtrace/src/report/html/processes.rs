@@ -3,6 +3,7 @@
 use anyhow::Result;
 use maud::{Markup, html};
 
+use super::findings::numbered;
 use super::plot::{Chart, Colour, Look, TALL, Trace, Unit};
 use crate::report::Report;
 use crate::report::job::Process;
@@ -52,7 +53,7 @@ fn row(report: &Report, group: &Group) -> Markup {
             td .number { @if let Some(memory) = last.memory.as_ref().filter(|_| count == 1) { (bytes(memory.last.rss as f64)) } }
             td .number { @if let Some((_, gain)) = group.gains.last() { (bytes(*gain)) } }
             td {
-                @for (number, finding) in (1..).zip(report.serious()).filter(|(_, it)| has(&it.pids)) {
+                @for (number, finding) in numbered(report).filter(|(_, it)| has(&it.pids)) {
                     a .mark href={ "#finding-" (number) } title=(inert(&finding.title())) { (number) }
                 }
             }
