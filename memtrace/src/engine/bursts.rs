@@ -151,7 +151,7 @@ impl Engine {
                 &self.catalogue,
                 &mut self.kernel.attacher,
                 &self.switchboard,
-            ) && !process.target.has_ended()
+            ) && !process.target.is_ending()
             {
                 process.image.resists_bursts = true;
                 self.switchboard.close_later(self.switchboard.take(|owner, _| owner == *pid));

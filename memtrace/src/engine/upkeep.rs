@@ -39,7 +39,7 @@ impl Engine {
             Ok(image) => image,
             Err(error) => {
                 self.kernel.stop_tracing(pid);
-                ensure!(target.has_ended(), TargetError::Unreadable(pid, error));
+                ensure!(target.is_ending(), TargetError::Unreadable(pid, error));
                 return Ok(());
             }
         };
@@ -188,12 +188,12 @@ impl Engine {
             (Schedule::GpuBursts, &self.gpu.bursts.switchboard, is_in_gpu_burst),
         ];
         let outcomes = process.probe_new_modules(&mut self.catalogue, &mut self.kernel.attacher, boards);
-        let has_ended = process.target.has_ended();
+        let is_ending = outcomes.iter().any(|(_, it)| it.is_err()) && process.target.is_ending();
         if process.image.exits != exits {
             self.abandon_burst();
             self.abandon_gpu_burst();
         }
-        if has_ended {
+        if is_ending {
             return Ok(());
         }
         for (module, outcome) in outcomes {

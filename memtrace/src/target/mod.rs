@@ -18,6 +18,7 @@ pub type Pid = u32;
 
 /// Where launchers put a process's rank, the most specific first.
 const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK"];
+const EXITING: u32 = 0x4;
 const FORKED_WITHOUT_EXEC: u32 = 0x40;
 const KERNEL_THREAD: u32 = 0x0020_0000;
 
@@ -80,6 +81,11 @@ impl Target {
         } else {
             Ok(())
         }
+    }
+
+    /// Its memory goes a moment before it has ended. A main thread that has ended alone does not count.
+    pub fn is_ending(&self) -> bool {
+        self.proc.stat().is_ok_and(|stat| stat.flags & EXITING != 0 && stat.state != 'Z') || self.has_ended()
     }
 
     pub fn has_ended(&self) -> bool {
@@ -149,5 +155,23 @@ impl Target {
         all.filter(|other| other.stat().is_ok_and(|stat| stat.ppid == self.proc.pid))
             .map(|child| child.pid as Pid)
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_whose_memory_has_gone_is_ending() {
+        for _ in 0..200 {
+            let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+            let target = Target::open(child.id()).unwrap();
+            assert!(!target.is_ending());
+            child.kill().unwrap();
+            while std::fs::read_link(target.path("exe")).is_ok() {}
+            assert!(target.is_ending());
+            child.wait().unwrap();
+        }
     }
 }

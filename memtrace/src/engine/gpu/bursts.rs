@@ -178,7 +178,7 @@ impl Engine {
             let (traced, switchboard) = (&self.running[&pid], &self.gpu.bursts.switchboard);
             let outcome = traced.probe_gpu_pools(&self.catalogue, &mut self.kernel.attacher, switchboard);
             switched += if switchboard.has(pid) { SWITCHING_SECONDS } else { 0.0 };
-            if let Some(error) = outcome.err().filter(|_| !traced.target.has_ended()) {
+            if let Some(error) = outcome.err().filter(|_| !traced.target.is_ending()) {
                 // Half of its probes would show blocks without their releases.
                 drop(switchboard.take(|owner, _| owner == pid));
                 self.note(format!("some bursts could not probe the tensors of process {pid}: {error}."));
