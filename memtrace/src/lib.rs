@@ -11,13 +11,16 @@ mod cli;
 mod clock;
 mod elf;
 mod engine;
+mod follow;
 mod governor;
 mod ledger;
+mod monitor;
 mod probes;
 mod recording;
 mod report;
 mod series;
 mod stacks;
+mod sync;
 mod target;
 mod verdicts;
 

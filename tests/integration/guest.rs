@@ -9,7 +9,7 @@ use crate::support::*;
 const LIMIT: u64 = 48 << 20;
 
 /// A new cgroup, in the hierarchy of the given version.
-fn cgroup(version: u32, name: &str) -> PathBuf {
+pub fn cgroup(version: u32, name: &str) -> PathBuf {
     assert!(is_in_guest(), "run this with `cargo xtask test-vm`");
     let root = PathBuf::from(if version == 1 { "/run/cgroup-v1" } else { "/sys/fs/cgroup" });
     if version == 2 {
@@ -52,7 +52,8 @@ fn a_cgroup_v1_limit_is_foreseen() {
         );
     }
     check_forecast(1, "memory.limit_in_bytes");
-    assert!(succeeds("rmdir /run/cgroup-v1/forecast && sleep 2 && umount /run/cgroup-v1"));
+    crate::post_mortems::check_labels_and_kill_in_v1(&cgroup(1, "node"));
+    assert!(succeeds("find /run/cgroup-v1 -mindepth 1 -type d -delete && sleep 2 && umount /run/cgroup-v1"));
     wait_until("v2 has the controller", || {
         std::fs::read_to_string("/sys/fs/cgroup/cgroup.controllers").unwrap().contains("memory")
     });

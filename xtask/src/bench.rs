@@ -1,4 +1,4 @@
-//! Fetches the tracers to compare with, and runs the benchmarks in `bench/`.
+//! Runs the benchmarks and the soak in `bench/`, and fetches the tracers to compare with.
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -9,9 +9,16 @@ pub fn run(shell: &Shell, arguments: &[String]) -> Result<()> {
     let programs =
         [("cc", "gcc"), ("c++", "g++"), ("gdb", "gdb"), ("heaptrack", "heaptrack"), ("bpftrace", "bpftrace")];
     tools::system_programs(shell, &programs)?;
+    run_script(shell, "bench/compare.py", arguments)
+}
+
+pub fn soak(shell: &Shell, arguments: &[String]) -> Result<()> {
+    run_script(shell, "bench/soak.py", arguments)
+}
+
+fn run_script(shell: &Shell, script: &str, arguments: &[String]) -> Result<()> {
     cmd!(shell, "cargo build --release --locked").run()?;
     let memtrace = tools::target_folder(shell).join("release/memtrace");
     let (python, sudo) = (python::environment(shell, "tests/requirements/ml.txt")?, tools::sudo(shell)?);
-    Ok(cmd!(shell, "env {sudo...} {python} -B bench/compare.py --memtrace {memtrace} {arguments...}")
-        .run()?)
+    Ok(cmd!(shell, "env {sudo...} {python} -B {script} --memtrace {memtrace} {arguments...}").run()?)
 }

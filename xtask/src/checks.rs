@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 use crate::guest::{self, Guest};
 use crate::{cuda, ebpf, python, python_layouts, tools};
 
-const SYSTEM_PROGRAMS: [(&str, &str); 14] = [
+const SYSTEM_PROGRAMS: [(&str, &str); 15] = [
     ("/usr/lib/x86_64-linux-gnu/libjemalloc_pic.a", "libjemalloc-dev"),
     ("/usr/lib/x86_64-linux-gnu/libtcmalloc_minimal.so.4", "libtcmalloc-minimal4"),
     ("/usr/lib/x86_64-linux-gnu/libmimalloc.so.2", "libmimalloc-dev"),
@@ -24,15 +24,18 @@ const SYSTEM_PROGRAMS: [(&str, &str); 14] = [
     ("go", "golang-go"),
     ("groff", "groff-base"),
     ("zsh", "zsh"),
+    ("systemd-analyze", "systemd"),
 ];
 
 /// Emulation is twenty times as slow, so by default the guests run only these.
-const GUEST_TESTS: [&str; 5] = [
+const GUEST_TESTS: [&str; 7] = [
     "with_the_kernels_best_links",
     "a_job_under_a_strict_seccomp_filter",
     "probes_touch_only_the_target",
     "bursts_name_each_leak",
     "guest::",
+    "post_mortems::",
+    "the_units_capabilities",
 ];
 
 /// Tests share the release build's dependencies, which saves minutes, but memtrace's own code keeps its checks.
@@ -65,6 +68,9 @@ fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
             .push((format!("PYTHON_{}", version.replace('.', "_")), python::interpreter(shell, version)?));
     }
     programs.push(("PYTHON_CONDA".to_owned(), python::conda_interpreter(shell, "3.10")?));
+    let prometheus =
+        tools::unpacked(shell, "prometheus", || Ok(vec!["prometheus".into(), "promtool".into()]))?;
+    programs.push(("PROMETHEUS".to_owned(), prometheus.join("usr/bin")));
     let downloads = with_frameworks.join().ok().context("the download panicked")??;
     programs.extend(["PYTHON_ML", "PYTHON_READERS", "CUDA"].map(str::to_owned).into_iter().zip(downloads));
     Ok(programs.into_iter().map(|(name, path)| (format!("MEMTRACE_TEST_{name}"), path)).collect())
@@ -137,5 +143,7 @@ pub fn lint(shell: &Shell) -> Result<()> {
     let python = python::environment(shell, "tests/requirements/lint.txt")?;
     cmd!(shell, "{python} -m ruff check .").run()?;
     cmd!(shell, "{python} -m ruff format --check .").run()?;
+    let shellcheck = tools::conda_programs(shell, "shellcheck")?.join("shellcheck");
+    cmd!(shell, "{shellcheck} .ci/run deploy/slurm-epilog.sh").run()?;
     Ok(cmd!(shell, "{python} -m mypy --strict examples bench").run()?)
 }

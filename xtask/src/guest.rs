@@ -35,14 +35,14 @@ pub struct Guest {
 impl Guest {
     pub fn fetch(shell: &Shell, version: &str) -> Result<Self> {
         let (_, package) = KERNELS.iter().find(|(known, _)| *known == version).context("no such kernel")?;
-        let emulator = unpacked(shell, "emulator", || {
+        let emulator = tools::unpacked(shell, "guest-emulator", || {
             let plan = cmd!(shell, "apt-get install -s --no-install-recommends qemu-system-x86").read()?;
             let missing = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
             let own =
                 ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios", "busybox-static"];
             Ok(missing.chain(own).map(str::to_owned).collect())
         })?;
-        let kernel = unpacked(shell, &format!("linux-{version}"), || {
+        let kernel = tools::unpacked(shell, &format!("guest-linux-{version}"), || {
             let relations = cmd!(shell, "apt-cache depends {package}").read()?;
             Ok(relations
                 .lines()
@@ -110,23 +110,4 @@ impl Guest {
 
 fn find(shell: &Shell, folder: &Path, name: &str) -> Result<Option<PathBuf>> {
     Ok(cmd!(shell, "find {folder} -name {name}").read()?.lines().next().map(PathBuf::from))
-}
-
-/// The cached folder in which Debian packages are unpacked, not installed.
-fn unpacked(shell: &Shell, name: &str, packages: impl Fn() -> Result<Vec<String>>) -> Result<PathBuf> {
-    let folder = tools::cache()?.join(format!("guest-{name}"));
-    let stamp = folder.join("complete");
-    if !stamp.exists() {
-        let (sudo, downloads) = (tools::sudo(shell)?, shell.create_temp_dir()?);
-        cmd!(shell, "env {sudo...} apt-get update -qq").run()?;
-        let packages = packages().context("the guest is made of Debian 12's packages; run this there")?;
-        let _inside = shell.push_dir(downloads.path());
-        cmd!(shell, "apt-get download -qq -o APT::Sandbox::User=root {packages...}").run()?;
-        shell.create_dir(&folder)?;
-        for package in shell.read_dir(".")? {
-            cmd!(shell, "dpkg -x {package} {folder}").quiet().run()?;
-        }
-        shell.write_file(stamp, "")?;
-    }
-    Ok(folder)
 }

@@ -42,6 +42,12 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Check for 30 minutes that the monitor stays small and raises no false alarm. Keep the machine idle
+    #[command(disable_help_flag = true)]
+    Soak {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Run rustfmt, clippy, ruff and mypy, and check that generated files match their sources
     Lint,
     /// Rebuild the committed eBPF object
@@ -58,6 +64,7 @@ fn main() -> Result<()> {
         Task::Test { arguments } => checks::test(&shell, &arguments),
         Task::TestVm { kernel, command, tests } => checks::test_in_guests(&shell, kernel, command, &tests),
         Task::Bench { arguments } => bench::run(&shell, &arguments),
+        Task::Soak { arguments } => bench::soak(&shell, &arguments),
         Task::Lint => checks::lint(&shell),
         Task::BuildEbpf => ebpf::Toolchain::fetch(&shell)?.update(),
         Task::PythonLayouts => python_layouts::update(&shell),

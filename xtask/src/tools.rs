@@ -55,3 +55,31 @@ pub fn conda_package(shell: &Shell, prefix: &Path, package: &str) -> Result<()> 
         .with_context(|| format!("{package} comes from conda-forge; install micromamba, mamba or conda"))?;
     Ok(cmd!(shell, "{conda} create -y -q -p {prefix} --override-channels -c conda-forge {package}").run()?)
 }
+
+/// The folder with a package's programs.
+pub fn conda_programs(shell: &Shell, package: &str) -> Result<PathBuf> {
+    let prefix = cache()?.join(package);
+    if !prefix.join("bin").join(package).exists() {
+        conda_package(shell, &prefix, package)?;
+    }
+    Ok(prefix.join("bin"))
+}
+
+/// The cached folder in which Debian packages are unpacked, not installed, so that none starts a service.
+pub fn unpacked(shell: &Shell, name: &str, packages: impl Fn() -> Result<Vec<String>>) -> Result<PathBuf> {
+    let folder = cache()?.join(name);
+    let stamp = folder.join("complete");
+    if !stamp.exists() {
+        let (sudo, downloads) = (sudo(shell)?, shell.create_temp_dir()?);
+        cmd!(shell, "env {sudo...} apt-get update -qq").run()?;
+        let packages = packages().context("the tests need Debian 12's packages; run them there")?;
+        let _inside = shell.push_dir(downloads.path());
+        cmd!(shell, "apt-get download -qq -o APT::Sandbox::User=root {packages...}").run()?;
+        shell.create_dir(&folder)?;
+        for package in shell.read_dir(".")? {
+            cmd!(shell, "dpkg -x {package} {folder}").quiet().run()?;
+        }
+        shell.write_file(stamp, "")?;
+    }
+    Ok(folder)
+}

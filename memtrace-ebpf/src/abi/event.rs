@@ -41,6 +41,8 @@ pub mod kind {
     pub const CUDA_FREE_BEGINS: u16 = 16;
     /// [`CacheReport`](super::CacheReport); the native stack, unless it is of a release.
     pub const CACHE_REPORT: u16 = 17;
+    /// [`Header`](super::Header): the kernel has killed the process for want of memory; its peak of resident pages.
+    pub const OOM_KILLED: u16 = 18;
 }
 
 /// The rows of a `FAULT` event, as in [`Faults`](crate::settings::Faults).

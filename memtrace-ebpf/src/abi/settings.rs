@@ -15,6 +15,12 @@ pub struct Kernel {
     pub task_mm: u64,
     pub mm_brk: u64,
     pub mm_start_stack: u64,
+    pub task_signal: u64,
+    pub signal_live: u64,
+    pub signal_oom_mm: u64,
+    pub signal_maxrss: u64,
+    /// Nonzero if several watches share the programs, and each has its own counters.
+    pub has_accounts: u64,
 }
 
 /// One traced process.
@@ -24,7 +30,9 @@ pub struct Process {
     /// Salts the keys of known stacks. It changes when code addresses change their meaning.
     pub address_space: u64,
     /// Nonzero to copy what the process writes to stdout and stderr.
-    pub wants_output: u64,
+    pub wants_output: u32,
+    /// Whose counters it runs up.
+    pub account: u32,
     /// Where glibc keeps its pointer to a thread's cache, from the thread's control block. Zero if unknown.
     pub thread_cache_offset: u64,
     pub python: PythonWalk,
@@ -41,7 +49,7 @@ pub struct Sampling {
     /// Nonzero if only `sizes` of the heap are wanted, and Python objects only with `wants_objects`.
     pub is_selective: u16,
     pub wants_objects: u16,
-    /// Nonzero while even the stacks of mappings and page faults cost too much.
+    /// Nonzero while even the stacks of page faults and of all but large mappings cost too much.
     pub is_muted: u32,
     pub sizes: size_class::Set,
     /// The number of the GPU's burst, from 1, or zero between two.
@@ -90,7 +98,7 @@ pub struct PythonWalk {
     pub bytes_before_frame: u64,
 }
 
-/// Indices into the per-CPU array of counters.
+/// Indices into one account's part of the per-CPU array of counters.
 pub mod counter {
     /// Events that did not fit in the ring, or whose thread did not fit in the thread table.
     pub const LOST_EVENTS: u32 = 0;
@@ -103,4 +111,6 @@ pub mod counter {
     /// The last three stand again this much further on, for the probes of the GPU's bursts.
     pub const OF_GPU_BURSTS: u32 = 3;
     pub const COUNT: u32 = 8;
+    /// The first is that of a lone watch, and of what belongs to no watch.
+    pub const ACCOUNTS: u32 = 257;
 }

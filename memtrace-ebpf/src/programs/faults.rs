@@ -40,7 +40,7 @@ pub fn page_fault_user(context: RawTracePointContext) -> i32 {
     caller.ip += 1;
     if let Some(row) = wanted_as(&process.faults, address, error, &caller)
         && let Some(thread) = Thread::in_burst(process)
-        && thread.reports_pages(process, caller.sp)
+        && thread.reports_pages(process, caller.sp, PAGE)
     {
         let call = Call { header: ids.header(kind::FAULT, row, 0), address, size: PAGE, python: 0 };
         thread.send_with_stacks(process, call, &caller);

@@ -5,6 +5,8 @@
 
 #[macro_use]
 mod global;
+#[macro_use]
+mod task;
 
 mod calls;
 mod cuda;

@@ -7,11 +7,13 @@ use aya_ebpf::maps::{PerCpuArray, RingBuf};
 use memtrace_ebpf::event::RING_BYTES;
 use memtrace_ebpf::settings::counter;
 
+use crate::thread;
+
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 
 #[map]
-static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(counter::COUNT, 0);
+static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(counter::COUNT * counter::ACCOUNTS, 0);
 
 /// User space polls, because a wake-up would cost the target an interrupt.
 pub const QUIETLY: u64 = BPF_RB_NO_WAKEUP as u64;
@@ -20,7 +22,8 @@ pub const AT_ONCE: u64 = BPF_RB_FORCE_WAKEUP as u64;
 
 #[inline(always)]
 pub fn count(counter: u32, amount: u64) {
-    if let Some(total) = COUNTERS.get_ptr_mut(counter) {
+    let account = if kernel!(has_accounts) == 0 { 0 } else { thread::current_account() };
+    if let Some(total) = COUNTERS.get_ptr_mut(account.wrapping_mul(counter::COUNT).wrapping_add(counter)) {
         // SAFETY: the map's value lives as long as the program.
         unsafe { *total = (*total).wrapping_add(amount) };
     }

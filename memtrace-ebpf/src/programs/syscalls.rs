@@ -6,8 +6,8 @@ use memtrace_ebpf::PAGE;
 use memtrace_ebpf::event::{Call, Caller, Range, kind, mapping};
 use memtrace_ebpf::settings::Process;
 
-use crate::thread::{self, Ids, Thread};
-use crate::{output, read, ring};
+use crate::thread::{Ids, Thread};
+use crate::{output, read, ring, task};
 
 const WRITE: u64 = 1;
 const MMAP: u64 = 9;
@@ -56,7 +56,7 @@ pub fn sys_enter(context: RawTracePointContext) -> i32 {
     let address = register!(registers, rdi);
     let size = match number {
         BRK => {
-            thread.old_break = thread::program_break();
+            thread.old_break = task::memory_word(kernel!(mm_brk));
             if address == 0 { 0 } else { thread.old_break.saturating_sub(address) }
         }
         MREMAP if register!(registers, r10) & MREMAP_DONTUNMAP != 0 => 0,
@@ -119,7 +119,7 @@ fn mapping_changed(ids: Ids, process: &Process, number: u64, registers: Register
         _ => return,
     };
     let caller = registers.caller();
-    if thread.reports_pages(process, caller.sp) {
+    if thread.reports_pages(process, caller.sp, size) {
         let call = Call { header: ids.header(kind::MAP, row, 0), address, size, python: 0 };
         thread.send_with_stacks(process, call, &caller);
     }

@@ -1,28 +1,18 @@
 //! Who is running, and what the programs remember about it.
 
 use aya_ebpf::bindings::bpf_pidns_info;
-use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_ns_current_pid_tgid};
+use aya_ebpf::helpers::generated::bpf_get_ns_current_pid_tgid;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_ktime_get_ns};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use bytemuck::Zeroable;
 use memtrace_ebpf::event::{Call, Caller, CudaCall, Header};
 use memtrace_ebpf::recipe::{Recipe, flag, layer};
-use memtrace_ebpf::settings::{Kernel, Process, counter};
+use memtrace_ebpf::settings::{Process, counter};
 
 use crate::hit::Hit;
 use crate::thread_cache::ThreadCache;
-use crate::{native_stack, python_stack, read, ring};
-
-#[unsafe(no_mangle)]
-static KERNEL: Kernel = Kernel {
-    pid_namespace_device: 0,
-    pid_namespace_inode: 0,
-    task_fsbase: 0,
-    task_mm: 0,
-    mm_brk: 0,
-    mm_start_stack: 0,
-};
+use crate::{native_stack, python_stack, read, ring, task};
 
 #[map]
 static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(4096, 0);
@@ -33,6 +23,8 @@ static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(1 << 15, 0);
 
 /// One stack in this many is timed.
 const TIMING_SAMPLE: u64 = 61;
+/// The stack of a mapping this large costs nothing beside its page faults, and may explain an OOM.
+const NEVER_MUTED_BYTES: u64 = 16 << 20;
 
 /// An allocator call that has begun and not yet returned.
 #[repr(C)]
@@ -78,21 +70,11 @@ pub struct Ids {
     pub tid: u32,
 }
 
-#[inline(always)]
-fn kernel() -> Kernel {
-    // SAFETY: a read of a static, volatile because the loader overwrites it.
-    unsafe { core::ptr::read_volatile(&raw const KERNEL) }
-}
-
-#[inline(always)]
-fn task_word(offset: u64) -> u64 {
-    // SAFETY: the helper has no preconditions.
-    read::kernel_word(unsafe { bpf_get_current_task() }.wrapping_add(offset))
-}
-
-#[inline(always)]
-pub fn program_break() -> u64 {
-    read::kernel_word(task_word(kernel().task_mm).wrapping_add(kernel().mm_brk))
+/// The account of the running process.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub fn current_account() -> u32 {
+    Ids::current().process().map_or(0, |process| process.account)
 }
 
 #[inline(always)]
@@ -124,7 +106,7 @@ impl Pending {
 impl Ids {
     #[inline(always)]
     pub fn current() -> Self {
-        let Kernel { pid_namespace_device: device, pid_namespace_inode: inode, .. } = kernel();
+        let (device, inode) = (kernel!(pid_namespace_device), kernel!(pid_namespace_inode));
         if inode == 0 {
             let both = bpf_get_current_pid_tgid();
             return Self { pid: (both >> 32) as u32, tid: both as u32 };
@@ -146,9 +128,10 @@ impl Ids {
         unsafe { PROCESSES.get(self.pid) }
     }
 
+    /// Whether it was traced until now.
     #[inline(always)]
-    pub fn stop_tracing(self) {
-        let _ = PROCESSES.remove(self.pid);
+    pub fn stop_tracing(self) -> bool {
+        PROCESSES.remove(self.pid).is_ok()
     }
 }
 
@@ -199,8 +182,7 @@ impl Thread {
         let _ = THREADS.insert(bpf_get_current_pid_tgid() as u32, blank, 0);
         match Self::known() {
             Some(thread) => {
-                thread.main_stack_top =
-                    read::kernel_word(task_word(kernel().task_mm).wrapping_add(kernel().mm_start_stack));
+                thread.main_stack_top = task::memory_word(kernel!(mm_start_stack));
             }
             None => ring::count(counter::LOST_EVENTS, 1),
         }
@@ -214,12 +196,13 @@ impl Thread {
     /// Whether to send a mapping or a page fault at this stack pointer. What an allocator maps is counted as
     /// the blocks that it hands out, unless bursts see only a few of those.
     #[inline(always)]
-    pub fn reports_pages(&self, process: &Process, sp: u64) -> bool {
+    pub fn reports_pages(&self, process: &Process, sp: u64, bytes: u64) -> bool {
         let is_inside = |call: &Pending| call.slot >= sp && call.is_running();
         if process.sampling.is_selective == 0 {
             !self.pending.iter().any(is_inside)
         } else {
-            process.sampling.is_muted == 0 && !is_inside(&self.pending[layer::GPU as usize])
+            (process.sampling.is_muted == 0 || bytes >= NEVER_MUTED_BYTES)
+                && !is_inside(&self.pending[layer::GPU as usize])
         }
     }
 
@@ -227,7 +210,7 @@ impl Thread {
     pub fn control_block(&mut self) -> u64 {
         // It is zero until the loader has set the main thread up.
         if self.control_block == 0 {
-            self.control_block = task_word(kernel().task_fsbase);
+            self.control_block = task::word(kernel!(task_fsbase));
         }
         self.control_block
     }

@@ -2,6 +2,7 @@
 
 mod gpu;
 mod ranges;
+mod recent;
 mod survivors;
 mod tracks;
 
@@ -12,6 +13,7 @@ use rustc_hash::FxHashMap;
 
 pub use self::gpu::{BurstEnd, Freed, GpuBlocks};
 use self::ranges::Ranges;
+pub use self::recent::RecentGrowth;
 pub use self::survivors::Survivors;
 pub use self::tracks::{Owner, TrackId, Tracks};
 use crate::series::{Bin, Level, MemoryKind, Sample, Series, Sort};
@@ -198,6 +200,11 @@ impl Blocks {
         for (total, series) in self.old_frees.values_mut().filter(|(total, series)| *total != series.last()) {
             series.record(sample, *total);
         }
+    }
+
+    pub fn with_old_frees(earlier: Vec<(Sort, Series)>) -> Self {
+        let old_frees = earlier.into_iter().map(|(sort, series)| (sort, (series.last(), series)));
+        Self { old_frees: old_frees.collect(), ..Self::default() }
     }
 
     pub fn old_frees(&self) -> Vec<(Sort, Series)> {

@@ -114,7 +114,17 @@ impl Survivors {
     fn thin_out(&mut self) {
         let staying: FxHashSet<u32> = self.bursts.iter().step_by(2).map(|burst| burst.number).collect();
         self.bursts.retain(|burst| staying.contains(&burst.number));
-        self.kept.retain(|kept| staying.contains(&kept.survivor.burst));
+        self.keep_only(|kept| staying.contains(&kept.survivor.burst));
+    }
+
+    pub fn forget(&mut self, process: u32) {
+        if self.kept.iter().any(|kept| kept.owner.process == process) {
+            self.keep_only(|kept| kept.owner.process != process);
+        }
+    }
+
+    fn keep_only(&mut self, stays: impl Fn(&Kept) -> bool) {
+        self.kept.retain(stays);
         let alive = self.kept.iter().enumerate().filter(|(_, kept)| kept.survivor.died.is_none());
         self.alive = alive.map(|(index, kept)| ((kept.owner.process, kept.address), index)).collect();
     }

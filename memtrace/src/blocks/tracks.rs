@@ -91,6 +91,26 @@ impl Tracks {
         }
     }
 
+    /// Recycles all that is left of a process that has ended.
+    pub fn forget(&mut self, process: u32) {
+        for (id, track) in (0..).map(TrackId).zip(&mut self.all) {
+            if track.owner.process == process && track.history.take().is_some() {
+                self.vacant.push(id);
+            }
+        }
+    }
+
+    pub fn count_of_tracks(&self) -> usize {
+        self.all.len()
+    }
+
+    /// Who has allocated a block, if that was within so many seconds of the last sample.
+    pub fn if_young(&self, block: &Block, seconds: f64) -> Option<(Owner, Level)> {
+        let track = &self.all[block.track.0 as usize];
+        let is_young = f64::from(self.now_ms.wrapping_sub(block.born)) <= seconds * 1e3;
+        (is_young && !track.is_hidden).then_some((track.owner, Level::block(block.bytes)))
+    }
+
     pub fn owner(&self, id: TrackId) -> Owner {
         self.all[id.0 as usize].owner
     }

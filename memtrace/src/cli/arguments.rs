@@ -8,9 +8,11 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 
 use crate::clock::{StepSource, parse_duration};
+use crate::governor::Overhead;
+use crate::monitor;
 use crate::report::profile::Weight;
 use crate::series::MemoryKind;
-use crate::target::Pid;
+use crate::target::{Pid, parse_pid};
 
 /// Finds the line that leaks memory in a running training job
 #[derive(Parser)]
@@ -41,6 +43,8 @@ pub enum Command {
         #[arg(value_name = "CMD", value_hint = ValueHint::CommandWithArguments, required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
+    /// Watch the jobs of a node for good, and serve metrics for Prometheus
+    Monitor(monitor::Flags),
     /// Report from a recording. It needs no root, job or binaries
     Report(ReportOptions),
     /// Say what works on this machine or for this process, and how to mend the rest
@@ -72,7 +76,7 @@ pub struct WatchOptions {
     #[arg(long, value_name = "SOURCE", default_value = "auto")]
     pub step_on: StepSource,
     /// The most that the job's steps may be slowed, or full to keep every probe on
-    #[arg(long, value_name = "N%|full", value_parser = parse_overhead, default_value = "5%", allow_hyphen_values = true)]
+    #[arg(long, value_name = "N%|full", default_value = "5%", allow_hyphen_values = true)]
     pub overhead: Overhead,
     /// Watch only the named processes
     #[arg(long)]
@@ -160,20 +164,6 @@ impl Arguments {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Overhead {
-    Full,
-    Percent(f64),
-}
-
-fn parse_overhead(text: &str) -> Result<Overhead, &'static str> {
-    match text.strip_suffix('%').map(str::parse::<f64>) {
-        None if text == "full" => Ok(Overhead::Full),
-        Some(Ok(percent)) if percent > 0.0 && percent.is_finite() => Ok(Overhead::Percent(percent)),
-        _ => Err("not a budget; write a positive percentage such as 5%, or full"),
-    }
-}
-
 fn parse_count(text: &str) -> Result<u64, &'static str> {
     text.parse().ok().filter(|count| *count > 0).ok_or("not a count; write a whole number from 1 up")
 }
@@ -183,8 +173,4 @@ fn parse_steps(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
     let ends = ["..=", "..", ":"].into_iter().find_map(|dots| text.split_once(dots));
     let steps = ends.and_then(|(from, to)| Some(end(from, 0)?..=end(to, u64::MAX)?));
     steps.filter(|steps| !steps.is_empty()).ok_or("not a range of steps; write 500..2000, 500.. or ..2000")
-}
-
-fn parse_pid(text: &str) -> Result<Pid, &'static str> {
-    text.parse().ok().filter(|pid| *pid > 0).ok_or("not a process id; find the job's with `pgrep -af python`")
 }

@@ -1,8 +1,8 @@
 //! The command line: thin drivers of the engine.
 
 mod arguments;
+mod desk;
 mod doctor;
-mod follow;
 mod launch;
 mod manual;
 mod output;
@@ -16,6 +16,7 @@ use std::time::Instant;
 use clap::error::ErrorKind;
 
 use self::arguments::{Arguments, Command};
+use crate::monitor;
 use crate::report::units::inert;
 
 const FAILED: u8 = 1;
@@ -34,6 +35,7 @@ pub fn main() -> ExitCode {
             watch::attach(&[pids, pid].concat(), &options, launched)
         }
         Ok(Command::Run { command, options }) => watch::run(&command, &options, launched),
+        Ok(Command::Monitor(flags)) => monitor(&flags),
         Ok(Command::Doctor { pid }) => doctor::run(pid),
         Ok(Command::Report(options)) => report::run(&options),
         Ok(Command::Completions { shell }) => manual::completions(shell),
@@ -49,6 +51,11 @@ pub fn main() -> ExitCode {
         say(&error.to_string());
         if error.is::<WrongUsage>() { WRONG_USAGE } else { FAILED }
     }))
+}
+
+fn monitor(flags: &monitor::Flags) -> anyhow::Result<u8> {
+    let config = flags.config().map_err(WrongUsage)?;
+    monitor::run(flags, config).map(|()| 0)
 }
 
 /// One line on stderr. Unlike `eprintln!`, it does not panic when the terminal has gone.

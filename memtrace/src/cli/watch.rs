@@ -13,12 +13,13 @@ use console::Term;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
-use super::arguments::{Overhead, WatchOptions};
-use super::follow::Follower;
+use super::arguments::WatchOptions;
+use super::desk::TerminalDesk;
 use super::output::{self, Outputs};
 use super::status::StatusLine;
 use super::{LEAK_FOUND, WrongUsage, launch, say};
 use crate::engine::{Alarm, Driver, Engine, Settings, Snapshot, Status};
+use crate::follow::{Follower, Heritage};
 use crate::probes::kernel::{self, Kernel};
 use crate::recording::Writer;
 use crate::report::Report;
@@ -52,7 +53,8 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
     let stop = Arc::new(AtomicBool::new(false));
     let (status_sender, mut statuses) = watch::channel(Status::default());
     let (line_sender, mut lines) = mpsc::unbounded_channel::<String>();
-    let follower = Follower::spawn(writer, line_sender, output::style(Term::stderr(), &options.view));
+    let desk = TerminalDesk::new(writer, line_sender, output::style(Term::stderr(), &options.view));
+    let follower = Follower::spawn(desk, Heritage::default());
     // A command's own output shares the terminal, and the line would garble it.
     let status_line = matches!(job, Job::Running(_)).then(|| StatusLine::new(options.steps));
     let mut link =
@@ -135,8 +137,8 @@ impl Driver for Link {
         !self.stop.load(Ordering::Relaxed)
     }
 
-    fn offer_snapshot(&mut self, take: &mut dyn FnMut() -> Snapshot) {
-        self.follower.offer(take);
+    fn offer_snapshot(&mut self, is_urgent: bool, take: &mut dyn FnMut() -> Snapshot) {
+        self.follower.offer(is_urgent, take);
     }
 
     fn raise(&mut self, alarm: Alarm) {
@@ -152,18 +154,16 @@ fn trace(
 ) -> Result<(Snapshot, Option<Child>)> {
     let settings = Settings {
         step_source: options.step_on.clone(),
-        budget: match options.overhead {
-            Overhead::Percent(percent) => Some(percent / 100.0),
-            Overhead::Full => None,
-        },
+        budget: options.overhead.budget(),
         follow_children: !options.no_children,
         allow_return_probes: !options.no_return_probes,
         duration: options.duration,
         steps: options.steps,
         launched,
+        allotment: None,
     };
     // All that can fail does so before a command is started.
-    let (kernel, ring) = Kernel::load(!options.perf_links)?;
+    let (kernel, mut ring) = Kernel::load(!options.perf_links)?;
     let engine = Engine::new(kernel, settings)?;
     let (targets, child) = match job {
         Job::Running(targets) => (targets, None),
@@ -177,7 +177,7 @@ fn trace(
     };
     // Only now, so that a command keeps the limit that its user set.
     kernel::allow_many_descriptors();
-    Ok((engine.watch(ring, targets, link)?, child))
+    Ok((engine.watch(&mut ring, targets, link)?, child))
 }
 
 /// The end of the watch is not the end of the job: the command is never signalled.

@@ -10,8 +10,8 @@ use hdrhistogram::Histogram;
 pub use self::follow::FollowedFile;
 pub use self::lines::Lines;
 use self::numbers::Numbers;
-pub use self::source::{StepSource, parse_duration};
-use crate::series::Moment;
+pub use self::source::{StepSource, parse_duration, parse_regex};
+use crate::series::{Moment, Observation};
 
 /// Between steps that are this far apart, samples are taken by time, in case no further step comes.
 const PAUSE_SECONDS: f64 = 1.0;
@@ -38,6 +38,8 @@ pub struct Clock {
     /// Without a source, there is no need to wait for one before counting time.
     pub has_source: bool,
     leader: Option<(Ticker, &'static str)>,
+    /// Of the source in an earlier watch, until one ticks in this one.
+    earlier_name: Option<String>,
     numbers: Numbers,
     steps: u64,
     has_ticked: bool,
@@ -52,14 +54,26 @@ impl Clock {
         Self {
             has_source,
             leader: None,
+            earlier_name: None,
             numbers: Numbers::default(),
             steps: 0,
             has_ticked: false,
-
             last_tick: 0.0,
             last_sample: f64::NEG_INFINITY,
             longest_step: 0.0,
             step_times: Histogram::new(3).expect("three digits are allowed"),
+        }
+    }
+
+    /// Goes on from an earlier watch, as if the steps had kept their pace in between.
+    pub fn resume(&mut self, earlier: &Observation, seconds: f64) {
+        let steps = earlier.timeline.now().step;
+        let pace = if earlier.clock.is_some() { steps as f64 / earlier.seconds.max(1.0) } else { 0.0 };
+        self.steps = steps.saturating_add(((seconds - earlier.seconds) * pace) as u64);
+        self.earlier_name = earlier.clock.clone();
+        (self.last_tick, self.last_sample) = (seconds, seconds);
+        for (microseconds, count) in &earlier.step_times {
+            let _ = self.step_times.record_n(*microseconds, *count);
         }
     }
 
@@ -135,10 +149,11 @@ impl Clock {
     }
 
     /// The source's name, unless it missed so much of the watch that time must stand in for it.
-    pub fn name(&self, seconds: f64) -> Option<&'static str> {
+    pub fn name(&self, seconds: f64) -> Option<&str> {
         let silence = seconds - self.last_tick;
         let went_quiet = silence > (seconds / 4.0).max(3.0 * self.longest_step).max(5.0);
-        self.leader.filter(|_| self.steps > 0 && !went_quiet).map(|(_, name)| name)
+        let name = self.leader.map(|(_, name)| name).or(self.earlier_name.as_deref());
+        name.filter(|_| self.steps > 0 && !went_quiet)
     }
 
     /// In microseconds, each with its count.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use regex::Regex;
 
 const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
+const STEP_PATTERN: &str = r"step (\d+)";
 
 #[derive(Clone, Debug)]
 pub enum StepSource {
@@ -29,16 +30,26 @@ impl StepSource {
     }
 }
 
+impl PartialEq for StepSource {
+    fn eq(&self, other: &Self) -> bool {
+        let is_same_kind = match (self, other) {
+            (Self::File(path, _), Self::File(other, _)) => path == other,
+            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
+        };
+        is_same_kind && self.setting() == other.setting()
+    }
+}
+
 impl FromStr for StepSource {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.split_once(':') {
             None if text == "auto" => Ok(Self::Auto),
-            Some(("output", pattern)) => Ok(Self::Output(parse_regex(pattern)?)),
+            Some(("output", pattern)) => Ok(Self::Output(parse_regex(pattern, STEP_PATTERN)?)),
             Some(("file", rest)) => match rest.split_once(':') {
                 Some((path, pattern)) if !path.is_empty() => {
-                    Ok(Self::File(path.into(), parse_regex(pattern)?))
+                    Ok(Self::File(path.into(), parse_regex(pattern, STEP_PATTERN)?))
                 }
                 _ => Err(r"a path and a regex are needed, as in 'file:train.log:step (\d+)'".into()),
             },
@@ -56,15 +67,15 @@ impl FromStr for StepSource {
     }
 }
 
-fn parse_regex(pattern: &str) -> Result<Regex, String> {
-    const CURE: &str = r"write one like 'step (\d+)', in single quotes";
+pub fn parse_regex(pattern: &str, example: &str) -> Result<Regex, String> {
+    let cure = format!("write one like '{example}', in single quotes");
     if pattern.is_empty() {
-        return Err(format!("the regex is empty; {CURE}"));
+        return Err(format!("the regex is empty; {cure}"));
     }
     Regex::new(pattern).map_err(|error| {
         // The message draws the pattern over several lines, and ends with the cause.
         let message = error.to_string();
-        format!("bad regex ({}); {CURE}", message.lines().last().unwrap_or("").trim_start_matches("error: "))
+        format!("bad regex ({}); {cure}", message.lines().last().unwrap_or("").trim_start_matches("error: "))
     })
 }
 

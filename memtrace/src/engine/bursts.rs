@@ -48,6 +48,14 @@ impl Bursts {
         Self { governor: budget.map(Governor::new), ..Self::default() }
     }
 
+    /// The first seconds with every probe on are worth nothing to a watch of days.
+    pub fn begin_idle(&mut self, seconds: f64) {
+        if let Some(governor) = &mut self.governor {
+            governor.rest_from(seconds);
+            self.since = Some(Now::default());
+        }
+    }
+
     pub fn phase(&self) -> Phase {
         self.governor.as_ref().map_or(Phase::Continuous, Governor::phase)
     }

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::probes::plan::{Plan, PlannedFunction, plan};
 use crate::series::MemoryKind;
 use crate::stacks::python::{Runtime, Unsupported};
+use crate::sync::turn_at_large_files;
 use crate::target::Target;
 use crate::target::modules::{Binaries, BinaryId, Module};
 
@@ -30,6 +31,7 @@ impl Catalogue {
 
     pub fn prepare(&mut self, target: &Target, with_children: bool) {
         for module in self.binaries.modules_of(target) {
+            let _turn = turn_at_large_files();
             self.entry(&module);
         }
         let children = if with_children { target.children() } else { Vec::new() };
@@ -40,9 +42,10 @@ impl Catalogue {
     }
 
     pub fn entry(&mut self, module: &Module) -> &Entry {
-        self.entries.entry(module.id).or_insert_with(|| Entry {
-            plan: plan(module, self.chosen.as_deref()),
-            python: Runtime::find(module),
+        self.entries.entry(module.id).or_insert_with(|| {
+            let entry = Entry { plan: plan(module, self.chosen.as_deref()), python: Runtime::find(module) };
+            module.binary.release_pages();
+            entry
         })
     }
 

@@ -22,6 +22,9 @@ pub struct Cost {
     /// Of the processes that have ended.
     pub past_cpu_seconds: f64,
     pub cores: usize,
+    /// In an earlier watch: the share of the job's time that it took, and its seconds.
+    pub earlier: (f64, f64),
+    pub earlier_losses: u64,
 }
 
 impl Cost {
@@ -32,6 +35,8 @@ impl Cost {
             elders: Default::default(),
             strays: Default::default(),
             past_cpu_seconds: 0.0,
+            earlier: (0.0, 0.0),
+            earlier_losses: 0,
             cores: std::thread::available_parallelism().map_or(1, usize::from),
         }
     }
@@ -78,8 +83,11 @@ impl Engine {
     /// Threads and ranks pay side by side, so the cost is set against their time together.
     pub(super) fn estimate_overhead(&self, now: f64) -> f64 {
         let running = self.running.values().map(|process| process.cpu_seconds - process.cpu_seconds_before);
-        let seconds = (self.cost.past_cpu_seconds + running.sum::<f64>()).max(now).max(1e-3);
-        let share = (self.cost.spent() / seconds + self.gpu.bursts.cost / now.max(1e-3)).min(0.9);
+        let (earlier_share, earlier_seconds) = self.cost.earlier;
+        let watched = (now - earlier_seconds).max(1e-3);
+        let seconds = (self.cost.past_cpu_seconds + running.sum::<f64>()).max(watched);
+        let lost = self.cost.spent() / seconds * watched + self.gpu.bursts.cost;
+        let share = ((lost + earlier_share * earlier_seconds) / (watched + earlier_seconds)).min(0.9);
         share / (1.0 - share)
     }
 }

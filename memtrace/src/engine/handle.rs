@@ -48,6 +48,7 @@ impl Engine {
                 let modules = image.unwinder.modules();
                 image.modules_changed |=
                     modules.iter().any(|it| it.addresses.start < range.end && range.start < it.addresses.end);
+                image.recent_growth.release(&range);
                 blocks.begin_unmap(header.tid, range, self.bursts.since.is_some() && may_be_block(unmapped));
             }
             Event::Settle { took_place } => match blocks.settle(&mut self.tracks, header.tid, took_place) {
@@ -80,6 +81,7 @@ impl Engine {
             }
             Event::Fork => (process.may_have_new_children, process.has_forked) = (true, true),
             Event::CodeMapped => image.modules_changed = true,
+            Event::OomKilled { peak_bytes } => self.note_kill(header.pid, peak_bytes),
             Event::Exec => self.begin_after_exec(header.pid),
         }
     }
@@ -101,7 +103,7 @@ impl Engine {
             let stack = self.native_stacks.intern(unwound.frames);
             self.is_cut.resize(self.is_cut.len().max(stack.0 as usize + 1), false);
             self.is_cut[stack.0 as usize] = is_cut;
-            let publish = |key, node| self.kernel.stack_tree.set(key, node);
+            let publish = |key, node| self.kernel.maps.set_stack_node(key, node);
             self.known_stacks.learn(copy.root_key, words, &unwound.slots, stack, publish);
             stack
         });

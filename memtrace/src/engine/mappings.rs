@@ -35,6 +35,8 @@ impl Engine {
         let allocator = self.bursts.since.and_then(|_| self.allocator_behind(call, owner.native));
         let is_glibc = allocator.is_some_and(|binary| !self.catalogue.has_rival_heap(binary));
         let Some(process) = self.running.get_mut(&call.header.pid) else { return };
+        let (addresses, now) = (call.address..call.address.saturating_add(call.size), self.timeline.now());
+        let in_heap = Owner { memory: MemoryKind::Heap, ..owner };
         match row {
             mapping::SHARED => owner.memory = MemoryKind::Shared,
             mapping::FILE => owner.memory = MemoryKind::File,
@@ -42,21 +44,24 @@ impl Engine {
             // glibc maps a large block by itself, so those are all seen, probes or none.
             mapping::PRIVATE | mapping::MOVED if is_glibc => owner.memory = MemoryKind::Heap,
             mapping::BREAK if is_glibc => {
-                return process
-                    .image
-                    .suspicions
-                    .trend
-                    .note_break(self.timeline.now().step, call.address + call.size);
+                process.image.suspicions.trend.note_break(now.step, addresses.end);
+                return process.image.recent_growth.add(in_heap, addresses, now.seconds);
             }
             // An arena serves every line. The census counts what is in it.
-            _ if is_arena || allocator.is_some() => return,
+            _ if is_arena => {
+                let in_pools = Owner { memory: MemoryKind::Python, ..owner };
+                return process.image.recent_growth.add(in_pools, addresses, now.seconds);
+            }
+            _ if allocator.is_some() => {
+                return process.image.recent_growth.add(in_heap, addresses, now.seconds);
+            }
             mapping::MOVED => {
                 owner.memory = process.image.unmapped.remove(&call.header.tid).unwrap_or(owner.memory)
             }
             _ => {}
         }
         let track = self.tracks.find(owner);
-        process.blocks.map(&mut self.tracks, call.address..call.address.saturating_add(call.size), track);
+        process.blocks.map(&mut self.tracks, addresses, track);
     }
 
     /// A stack's binaries and addresses, innermost first.

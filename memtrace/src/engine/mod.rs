@@ -6,36 +6,43 @@ mod catalogue;
 mod cost;
 mod gpu;
 mod handle;
+mod kills;
 mod mappings;
 mod naming;
 mod observe;
+mod sharing;
 mod steps;
 mod survey;
 mod traced;
 mod upkeep;
 
-use std::os::fd::AsFd;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, poll};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::bursts::Bursts;
 pub use self::catalogue::Catalogue;
 use self::cost::Cost;
 use self::gpu::Gpu;
+use self::kills::Kills;
+pub use self::kills::MOST_KILLS;
 use self::naming::StackKey;
 pub use self::naming::{Alarm, Namer, Snapshot};
+#[cfg(test)]
+pub use self::sharing::oldest_ended;
+pub use self::sharing::{Allotment, Orders};
 use self::steps::Steps;
 use self::traced::Traced;
 use crate::blocks::Tracks;
 use crate::clock::StepSource;
 use crate::governor::Phase;
+use crate::ledger::Surveyor;
 use crate::ledger::books::Books;
-use crate::ledger::{Pace, Surveyor};
 use crate::probes::events;
-use crate::probes::kernel::{Kernel, Ring};
+use crate::probes::feed::Feed;
+use crate::probes::kernel::Kernel;
 use crate::probes::switchboard::Switchboard;
 use crate::series::{Level, ObservedProcess, Quality, Timeline};
 use crate::stacks::known::KnownStacks;
@@ -49,9 +56,12 @@ use crate::target::{Pid, Target};
 const POLL_MS: u8 = 5;
 const URGENT_POLL_MS: u8 = 1;
 const IDLE_POLL_MS: u8 = 20;
+/// A monitor has many watches, and its hub wakes one whose events pile up.
+const SHARED_POLL_MS: u8 = 250;
+const MOST_NOTES: usize = 32;
 const UPKEEP_SECONDS: f64 = 0.02;
 /// Upkeep gets its turn after this many events, even if more are waiting.
-const MOST_EVENTS_A_TURN: usize = 20_000;
+const MOST_EVENTS_A_TURN: u64 = 20_000;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -64,6 +74,8 @@ pub struct Settings {
     pub steps: Option<u64>,
     /// The start of the command, from which the wait for the first step counts.
     pub launched: Instant,
+    /// For one of a monitor's watches.
+    pub allotment: Option<Allotment>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -77,12 +89,20 @@ pub struct Status {
     /// `None` while the allocators' probes stay on.
     pub bursts: Option<u32>,
     pub overhead: f64,
+    /// It has a use for more of a node's budget.
+    pub is_hungry: bool,
+    /// It should make way for a new engine, which takes its history up.
+    pub is_overgrown: bool,
 }
 
 /// Whoever drives a watch. It is asked between events, so it must never make the engine wait.
 pub trait Driver {
     fn should_go_on(&mut self, status: &dyn Fn() -> Status) -> bool;
-    fn offer_snapshot(&mut self, take: &mut dyn FnMut() -> Snapshot);
+    /// An urgent one must be taken.
+    fn offer_snapshot(&mut self, is_urgent: bool, take: &mut dyn FnMut() -> Snapshot);
+    fn next_orders(&mut self) -> Option<Orders> {
+        None
+    }
     fn raise(&mut self, alarm: Alarm);
 }
 
@@ -99,6 +119,8 @@ pub struct Engine {
     running: FxHashMap<Pid, Traced>,
     /// Every process of the watch, with its view of the file system.
     processes: Vec<(ObservedProcess, Option<Arc<FileView>>)>,
+    /// The indices of those that an earlier watch left running, and that have not turned up yet.
+    absent: Vec<usize>,
     views: Vec<Arc<FileView>>,
     events: u64,
     /// Children that are not traced yet, and when they were first seen.
@@ -109,12 +131,14 @@ pub struct Engine {
     is_cut: Vec<bool>,
     known_stacks: KnownStacks,
     unwind_cache: unwind::Cache,
-    address_spaces: u64,
+    /// How many binaries the job began with.
+    first_binaries: usize,
     quality: Quality,
     cost: Cost,
     bursts: Bursts,
     switchboard: Switchboard,
     gpu: Gpu,
+    kills: Kills,
     /// The stacks that have gone out to be named.
     handed_over: FxHashSet<StackKey>,
     started_at: u64,
@@ -154,8 +178,9 @@ impl Engine {
             is_cut: Vec::new(),
             known_stacks: KnownStacks::default(),
             unwind_cache: unwind::Cache::default(),
-            address_spaces: 0,
-
+            first_binaries: 0,
+            absent: Vec::new(),
+            kills: Kills::default(),
             notes: Vec::new(),
             last_upkeep: 0.0,
             last_measurement: 0.0,
@@ -165,42 +190,51 @@ impl Engine {
     /// Watches until a limit is reached, every process has ended, or the driver says so.
     pub fn watch(
         mut self,
-        mut ring: Ring,
+        feed: &mut impl Feed,
         targets: Vec<Target>,
         driver: &mut impl Driver,
     ) -> anyhow::Result<Snapshot> {
         // Libraries are read before the first probe is on, so that the ring does not fill meanwhile.
         targets.iter().for_each(|target| self.catalogue.prepare(target, self.settings.follow_children));
         self.steps.start();
-        self.started_at = observe::seconds_since_1970();
+        if self.processes.is_empty() {
+            self.started_at = observe::seconds_since_1970() as u64;
+        }
+        if let Some(allotment) = self.settings.allotment {
+            self.first_binaries = self.catalogue.binaries.count();
+            self.bursts.begin_idle(self.steps.now());
+            self.allot(allotment);
+        }
         self.govern(false);
         self.govern_gpu(false);
-        let start = Instant::now();
-        for target in targets {
-            self.adopt(target, 0.0)?;
-        }
+        let start = Instant::now() - Duration::from_secs_f64(self.steps.now());
+        self.adopt_first(targets)?;
         self.adopt_descendants();
-        self.surveyor = Some(Surveyor::spawn(start, self.subjects(), Pace::within(self.settings.budget)));
+        self.surveyor = Some(Surveyor::spawn(start, self.steps.clock.steps(), self.subjects(), self.pace()));
         loop {
             let is_due = self.steps.now() - self.last_upkeep >= UPKEEP_SECONDS;
             if is_due {
                 self.note_ended_processes();
             }
             let is_last = !driver.should_go_on(&|| self.status());
-            let is_empty = self.drain(&mut ring);
+            let is_empty = self.drain(feed);
             if is_last || self.has_enough_steps() {
                 break;
             }
             self.tick_by_time();
             self.govern_gpu(is_empty);
             self.govern(is_empty);
+            while let Some(orders) = driver.next_orders() {
+                self.obey(orders);
+            }
             if is_due {
                 self.upkeep(is_empty);
             }
             while let Some(alarm) = self.next_alarm() {
                 driver.raise(alarm);
             }
-            driver.offer_snapshot(&mut || self.snapshot(self.steps.now()));
+            driver
+                .offer_snapshot(self.kills.settle(self.steps.now()), &mut || self.snapshot(self.steps.now()));
             let is_time_up =
                 self.settings.duration.is_some_and(|most| self.steps.now() >= most.as_secs_f64());
             if is_time_up || (self.running.is_empty() && self.newborn.is_empty()) {
@@ -212,28 +246,30 @@ impl Engine {
                     Phase::Continuous => POLL_MS,
                     _ if self.bursts.is_urgent() => URGENT_POLL_MS,
                     _ if self.gpu.is_in_use() && self.gpu.bursts.is_on() => POLL_MS,
+                    _ if self.settings.allotment.is_some() => SHARED_POLL_MS,
                     _ => IDLE_POLL_MS,
                 };
-                let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], patience);
+                feed.wait(patience);
             }
         }
-        drop(ring);
         Ok(self.finish())
     }
 
     /// Whether it got to the end of the ring.
-    fn drain(&mut self, ring: &mut Ring) -> bool {
-        for _ in 0..MOST_EVENTS_A_TURN {
-            let Some(record) = ring.next() else { return true };
-            let Some((header, event)) = events::decode(&record) else { continue };
+    fn drain(&mut self, feed: &mut impl Feed) -> bool {
+        let last_event = self.events + MOST_EVENTS_A_TURN;
+        feed.drain(|record| {
+            let Some((header, event)) = events::decode(record) else { return ControlFlow::Continue(()) };
             let steps_before = self.steps.clock.steps();
             self.events += 1;
             self.handle(header, event);
-            if self.steps.clock.steps() != steps_before && self.has_enough_steps() {
-                break;
+            let is_done = self.steps.clock.steps() != steps_before && self.has_enough_steps();
+            if is_done || self.events == last_event {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
             }
-        }
-        false
+        })
     }
 
     fn has_enough_steps(&self) -> bool {
@@ -250,11 +286,13 @@ impl Engine {
             lost_events: self.quality.lost_events,
             bursts: self.bursts.since.map(|_| self.quality.bursts),
             overhead: self.estimate_overhead(self.steps.now()),
+            is_hungry: !self.bursts.growing.is_empty() || self.bursts.is_muted || self.gpu.is_in_use(),
+            is_overgrown: self.is_overgrown(),
         }
     }
 
     fn note(&mut self, note: String) {
-        if !self.notes.contains(&note) {
+        if self.notes.len() < MOST_NOTES && !self.notes.contains(&note) {
             self.notes.push(note);
         }
     }

@@ -11,7 +11,7 @@ use crate::blocks::Owner;
 use crate::elf::demangle;
 use crate::probes::table::{Name, TABLE};
 use crate::series::{
-    Frame, Frames, Language, Observation, ObservedProcess, ObservedStack, Origin, Refusal, Track,
+    Frame, Frames, Kill, Language, Observation, ObservedProcess, ObservedStack, Origin, Refusal, Track,
 };
 use crate::stacks::python::{Place, PythonFrame};
 use crate::stacks::store::StackId;
@@ -49,10 +49,11 @@ pub struct NewStacks {
 
 /// A watch so far.
 pub struct Snapshot {
-    /// Without stacks and refusals.
+    /// Without stacks, refusals and kills.
     pub(super) observation: Observation,
     pub(super) tracks: BTreeMap<Owner, Vec<Track>>,
     pub(super) refusals: Vec<Refusal<Owner>>,
+    pub(super) kills: Vec<Kill<Owner>>,
     pub(super) new_stacks: NewStacks,
 }
 
@@ -76,7 +77,7 @@ pub struct Namer {
 
 impl Namer {
     pub fn observation(&mut self, snapshot: Snapshot) -> Observation {
-        let Snapshot { mut observation, tracks, refusals, new_stacks } = snapshot;
+        let Snapshot { mut observation, tracks, refusals, kills, new_stacks } = snapshot;
         self.learn(new_stacks);
         for (owner, tracks) in tracks {
             let (Owner { memory, basis, device, .. }, next_id) = (owner, self.ids.len() as u32);
@@ -94,6 +95,7 @@ impl Namer {
         observation.stacks.sort_by_key(|stack| stack.id);
         observation.gpus.refusals =
             refusals.iter().map(|it| it.map_stacks(|owner| self.frames(owner))).collect();
+        observation.kills = kills.iter().map(|it| it.map_stacks(|owner| self.frames(owner))).collect();
         observation
     }
 

@@ -17,12 +17,12 @@ use crate::stacks::unwind::NativeFrame;
 /// While the watch goes on, only so many live blocks are looked at for their sizes and ages.
 const SAMPLED_BLOCKS: usize = 50_000;
 
-pub(super) fn seconds_since_1970() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+pub(super) fn seconds_since_1970() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
 
 impl Engine {
-    fn observed_processes(&self) -> Vec<ObservedProcess> {
+    pub(super) fn observed_processes(&self) -> Vec<ObservedProcess> {
         let mut processes: Vec<_> = self.processes.iter().map(|(record, _)| record.clone()).collect();
         self.running.values().for_each(|it| processes[it.index()].old_frees = it.blocks.old_frees());
         assign_roles(&mut processes);
@@ -74,20 +74,27 @@ impl Engine {
         let rounds = self.surveyor.take().into_iter().flat_map(Surveyor::finish);
         rounds.for_each(|round| self.books.enter(&round));
         self.catalogue.binaries.release_pages();
+        self.kills.settle(f64::INFINITY);
         let mut snapshot = self.snapshot(seconds);
         snapshot.observation.is_finished = true;
         snapshot
     }
 
     pub(super) fn snapshot(&mut self, seconds: f64) -> Snapshot {
-        let clock = self.steps.clock.name(seconds);
+        let clock = self.steps.clock.name(seconds).map(str::to_owned);
         let sampling = (self.bursts.since)
             .map(|since| Sampling { since: since.seconds, bursts: self.bursts.survivors.bursts.clone() });
         let is_exact = sampling.as_ref().is_none_or(|sampling| sampling.came_late(seconds));
         let (tracks, gpus) = (self.tracks_by_stack(is_exact, seconds), self.gpu.observe(&self.tracks));
         let refusals: Vec<_> = self.gpu.refusals().cloned().collect();
         let owners = tracks.iter().map(|(owner, tracks)| (*owner, tracks[0].process));
-        let new_stacks = self.new_stacks(owners.chain(refusals.iter().flat_map(stacks_of)));
+        let kills = self.kills.settled().to_vec();
+        let of_kills =
+            kills.iter().flat_map(|kill| &kill.last_blocks).map(|it| (it.stack, it.stack.process as usize));
+        let new_stacks = self.new_stacks(owners.chain(refusals.iter().flat_map(stacks_of)).chain(of_kills));
+        if self.settings.allotment.is_some() {
+            self.catalogue.binaries.release_pages();
+        }
         let quality = Quality {
             estimated_overhead: self.estimate_overhead(seconds),
             probed_share: self.probed_share(clock.is_some(), seconds),
@@ -98,8 +105,7 @@ impl Engine {
         let observation = Observation {
             started_at: self.started_at,
             timeline: self.timeline.clone(),
-            clock: clock.map(str::to_owned),
-            clock_setting: clock.map(|_| self.settings.step_source.setting()).unwrap_or_default(),
+            clock_setting: clock.as_ref().map(|_| self.settings.step_source.setting()).unwrap_or_default(),
             step_times: self.steps.clock.step_times().collect(),
             seconds,
             processes: self.observed_processes(),
@@ -108,9 +114,10 @@ impl Engine {
             gpus,
             quality,
             notes: self.all_notes(clock.is_some()),
+            clock,
             ..Observation::default()
         };
-        Snapshot { observation, tracks, refusals, new_stacks }
+        Snapshot { observation, tracks, refusals, kills, new_stacks }
     }
 
     fn all_notes(&self, has_clock: bool) -> Vec<String> {

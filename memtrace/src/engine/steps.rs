@@ -13,6 +13,8 @@ pub struct Steps {
     pub clock: Clock,
     /// On the kernel's monotonic clock, which events carry too.
     start: Duration,
+    /// Where this engine took over from an earlier one.
+    pub earlier_seconds: f64,
     file: Option<(FollowedFile, Lines)>,
 }
 
@@ -44,6 +46,7 @@ impl Steps {
         Ok(Self {
             clock: Clock::new(has_source),
             start: monotonic(),
+            earlier_seconds: 0.0,
             file: file.map(|file| (file, Lines::default())),
         })
     }
@@ -53,11 +56,11 @@ impl Steps {
     }
 
     pub fn now(&self) -> f64 {
-        monotonic().saturating_sub(self.start).as_secs_f64()
+        self.earlier_seconds + monotonic().saturating_sub(self.start).as_secs_f64()
     }
 
     pub fn seconds_at(&self, nanoseconds: u64) -> f64 {
-        Duration::from_nanos(nanoseconds).saturating_sub(self.start).as_secs_f64()
+        self.earlier_seconds + Duration::from_nanos(nanoseconds).saturating_sub(self.start).as_secs_f64()
     }
 }
 

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Catalogue;
 use super::survey::Suspicions;
-use crate::blocks::Blocks;
+use crate::blocks::{Blocks, RecentGrowth};
 use crate::clock::{Lines, Ticker};
 use crate::probes::links::{Attacher, Exits, Links};
 use crate::probes::plan::{Plan, PlannedFunction};
@@ -46,6 +46,7 @@ pub struct Image {
     pub suspicions: Suspicions,
     /// The pages whose first write has been counted.
     pub faulted_pages: FxHashSet<u64>,
+    pub recent_growth: RecentGrowth,
     pub unwinder: Unwinder,
     pub address_space: u64,
     pub modules_changed: bool,
@@ -73,6 +74,7 @@ impl Image {
             memory: Arc::new(Memory::open(target.pid)?),
             suspicions: Suspicions::default(),
             faulted_pages: FxHashSet::default(),
+            recent_growth: RecentGrowth::default(),
             unwinder: Unwinder::default(),
             address_space,
             modules_changed: true,
@@ -95,6 +97,7 @@ impl Image {
         Process {
             address_space: self.address_space,
             wants_output: wants_output.into(),
+            account: 0,
             thread_cache_offset: self.thread_cache_offset,
             faults: self.suspicions.faults,
             sampling,

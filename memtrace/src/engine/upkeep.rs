@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use memtrace_ebpf::event::{Header, RING_BYTES};
-use memtrace_ebpf::settings::{Process, counter};
+use memtrace_ebpf::settings::Process;
 
 use super::Engine;
 use super::steps::is_clock;
@@ -15,7 +15,6 @@ use crate::clock::{StepSource, Ticker};
 use crate::probes::links::{Exits, Links};
 use crate::probes::switchboard::Switchboard;
 use crate::probes::table::Schedule;
-use crate::series::ObservedProcess;
 use crate::stacks::python::Unsupported;
 use crate::target::modules::Module;
 use crate::target::source::FileView;
@@ -34,7 +33,6 @@ impl Engine {
         if self.running.contains_key(&pid) {
             return Ok(());
         }
-        let record = ObservedProcess { pid, parent: target.parent(), since, ..ObservedProcess::default() };
         let image = match self.new_image(&target) {
             Ok(image) => image,
             Err(error) => {
@@ -44,10 +42,11 @@ impl Engine {
             }
         };
         let cpu_seconds = target.cpu_seconds().unwrap_or(0.0);
+        let index = self.enter_process(&target, since);
         let mut process = Traced {
             target,
-            ticker: Ticker { rank: 0, process: self.processes.len() },
-            blocks: Blocks::default(),
+            ticker: Ticker { rank: 0, process: index },
+            blocks: Blocks::with_old_frees(std::mem::take(&mut self.processes[index].0.old_frees)),
             image,
             output: Default::default(),
             visible_gpus: None,
@@ -62,7 +61,6 @@ impl Engine {
         } else {
             self.cost.switch_on(&process.target);
         }
-        self.processes.push((record, None));
         self.running.insert(pid, process);
         self.begin_program(pid)
     }
@@ -75,12 +73,13 @@ impl Engine {
         } else {
             Exits::RetInstructions
         };
-        self.address_spaces += 1;
         // From here on an exec is reported, so the memory that is opened next cannot go stale unnoticed.
-        let (address_space, sampling) =
-            (self.address_spaces, self.bursts.sampling_of(target.pid, self.gpu.bursts.number()));
+        let (address_space, sampling) = (
+            self.kernel.maps.new_address_space(),
+            self.bursts.sampling_of(target.pid, self.gpu.bursts.number()),
+        );
         self.kernel.trace(target.pid, Process { address_space, sampling, ..Process::default() });
-        Image::new(target, self.address_spaces, exits)
+        Image::new(target, address_space, exits)
     }
 
     /// Describes the program that a process runs now, and puts probes on it.
@@ -130,9 +129,9 @@ impl Engine {
     pub(super) fn publish_settings(&mut self, pid: Pid) {
         let sampling = self.bursts.sampling_of(pid, self.gpu.bursts.number());
         let wants_output = matches!(self.settings.step_source, StepSource::Output(_));
-        if self
-            .running
-            .get(&pid)
+        // The PID of one that has ended may be another's by now.
+        let process = self.running.get(&pid).filter(|process| !process.target.has_ended());
+        if process
             .is_some_and(|process| !self.kernel.trace(pid, process.image.settings(wants_output, sampling)))
         {
             self.note("the job has more processes than memtrace can trace; attach to a part of it.".into());
@@ -153,8 +152,7 @@ impl Engine {
         process.image.unwinder.set_modules(modules);
         if code_was_unloaded {
             // Known stacks may now mean other code.
-            self.address_spaces += 1;
-            process.image.address_space = self.address_spaces;
+            process.image.address_space = self.kernel.maps.new_address_space();
             self.publish_settings(pid);
         }
     }
@@ -247,7 +245,7 @@ impl Engine {
     }
 
     pub(super) fn count_losses(&mut self) {
-        let lost = self.kernel.counters.get(counter::LOST_EVENTS);
+        let lost = self.cost.earlier_losses + self.kernel.counters.lost_events();
         if std::mem::replace(&mut self.quality.lost_events, lost) < lost {
             self.timeline.mark_loss(self.last_upkeep..self.steps.now());
         }
@@ -304,7 +302,7 @@ impl Engine {
         }
     }
 
-    fn retire(&mut self, pid: Pid, now: f64) {
+    pub(super) fn retire(&mut self, pid: Pid, now: f64) {
         let Some(mut process) = self.running.remove(&pid) else { return };
         self.kernel.stop_tracing(pid);
         self.cost.past_cpu_seconds += process.cpu_seconds - process.cpu_seconds_before;

@@ -29,6 +29,10 @@ impl GpuGovernor {
         Self { share, credit: (2.0 * share).max(LEAST_SAVINGS / 2.0), seconds: 0.0, step_cost: 0.0 }
     }
 
+    pub fn set_budget(&mut self, budget: f64) {
+        self.share = budget / (1.0 + budget);
+    }
+
     /// `cost` is what the job has lost since the last call.
     pub fn book(&mut self, seconds: f64, cost: f64, is_on: bool) {
         let elapsed = seconds - std::mem::replace(&mut self.seconds, seconds);

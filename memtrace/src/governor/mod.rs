@@ -49,6 +49,35 @@ fn lot(bursts: u32) -> f64 {
     (f64::from(bursts) * 0.618_033_988_75).fract()
 }
 
+/// The value of `--overhead`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Overhead {
+    Full,
+    Percent(f64),
+}
+
+impl Overhead {
+    /// The share by which steps may be slowed.
+    pub fn budget(self) -> Option<f64> {
+        match self {
+            Self::Percent(percent) => Some(percent / 100.0),
+            Self::Full => None,
+        }
+    }
+}
+
+impl std::str::FromStr for Overhead {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.strip_suffix('%').map(str::parse::<f64>) {
+            None if text == "full" => Ok(Self::Full),
+            Some(Ok(percent)) if percent > 0.0 && percent.is_finite() => Ok(Self::Percent(percent)),
+            _ => Err("not a budget; write a positive percentage such as 5%, or full"),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
     pub seconds: f64,
@@ -125,6 +154,16 @@ impl Governor {
             at_tick: 0.0,
             tick_cost: 0.0,
         }
+    }
+
+    pub fn set_budget(&mut self, budget: f64) {
+        self.share = budget / (1.0 + budget);
+    }
+
+    /// For a watch that begins in bursts, at this second.
+    pub fn rest_from(&mut self, seconds: f64) {
+        self.last.seconds = seconds;
+        self.interrupt();
     }
 
     pub fn phase(&self) -> Phase {

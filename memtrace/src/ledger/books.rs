@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 
 use super::{Reading, Round};
 use crate::census::TypeCounts;
-use crate::series::{Account, Counters, Gauge, Ledger, Level, Moment, ProcessLedger, TypeGrowth};
+use crate::series::{Account, Baseline, Counters, Gauge, Ledger, Level, Moment, ProcessLedger, TypeGrowth};
 
 struct Entry {
-    program: u64,
-    first: Account,
-    first_counters: Counters,
+    /// `None` for one from an earlier watch, until its first reading in this one.
+    program: Option<u64>,
+    first: Baseline,
     first_types: Option<(Moment, TypeCounts)>,
 }
 
@@ -47,12 +47,26 @@ fn own_account(reading: &Reading) -> Account {
 }
 
 impl Books {
+    pub fn resume(ledger: Ledger) -> Self {
+        let running = ledger.processes.iter().filter(|(_, it)| it.total.last().bytes > 0);
+        let entries = running.filter_map(|(process, it)| {
+            Some((*process, Entry { program: None, first: it.baseline.clone()?, first_types: None }))
+        });
+        Self { entries: entries.collect(), ledger, least_copied: None }
+    }
+
+    pub fn forget(&mut self, process: usize) {
+        self.entries.remove(&process);
+        self.ledger.processes.remove(&process);
+    }
+
     pub fn enter(&mut self, round: &Round) {
         if round.readings.is_empty() {
             return;
         }
-        let is_present = |process: &usize, program: u64| {
-            round.readings.iter().any(|it| (it.subject.process, it.subject.program) == (*process, program))
+        let is_present = |process: &usize, program: Option<u64>| {
+            let mut subjects = round.readings.iter().map(|it| &it.subject);
+            subjects.any(|it| it.process == *process && program.is_none_or(|program| program == it.program))
         };
         let gone = self.entries.extract_if(|process, entry| !is_present(process, entry.program));
         let mut totals: FxHashMap<usize, f64> = gone.map(|(process, _)| (process, 0.0)).collect();
@@ -65,7 +79,7 @@ impl Books {
             let lent = reading.counters.anonymous.saturating_sub(reading.counters.pss_anonymous);
             let lent = if reading.subject.is_fork { 0.0 } else { lent as f64 };
             totals.insert(reading.subject.process, account[Gauge::Unreclaimable] + lent);
-            let first = &self.entries[&reading.subject.process].first_counters;
+            let first = &self.entries[&reading.subject.process].first;
             job[Gauge::File] +=
                 reading.counters.pss_file as f64 - first.pss_file as f64 - account[Gauge::File];
             largest_file_gain = largest_file_gain.max(account[Gauge::File]);
@@ -99,13 +113,17 @@ impl Books {
         let (counters, subject) = (&reading.counters, &reading.subject);
         let mut account = own_account(reading);
         let entry = self.entries.entry(subject.process).or_insert_with(|| Entry {
-            program: subject.program,
-            first: account.clone(),
-            first_counters: counters.clone(),
+            program: None,
+            first: Baseline {
+                account: account.clone(),
+                anonymous: counters.anonymous,
+                file: counters.file,
+                pss_file: counters.pss_file,
+            },
             first_types: None,
         });
-        account.add(&entry.first, -1.0);
-        let first = &entry.first_counters;
+        let (is_new, first) = (entry.program.replace(subject.program).is_none(), &entry.first);
+        account.add(&first.account, -1.0);
         // Pages that are shared with a fork count in part, and each copy makes one of them whole.
         account[Gauge::Copied] = counters.pss_anonymous as f64 - counters.anonymous as f64;
         account[if subject.is_fork { Gauge::Copied } else { Gauge::Processes }] += first.anonymous as f64;
@@ -121,6 +139,9 @@ impl Books {
             .entry(subject.process)
             .or_insert_with(|| ProcessLedger::new(counters, &account));
         record.update(counters, &account);
+        if is_new {
+            record.baseline = Some(first.clone());
+        }
         if let Some(types) = &reading.census.types {
             let (since, before) = entry.first_types.get_or_insert_with(|| (moment, types.clone()));
             let growth = types.iter().filter_map(|(key, count)| {

@@ -18,6 +18,7 @@ use rustc_hash::FxHashMap;
 pub use self::pace::Pace;
 use crate::census::{self, Census, Image};
 use crate::series::{Counters, Limit, Moment};
+use crate::sync::lock;
 use crate::target::Pid;
 use crate::target::memory::Memory;
 use crate::target::modules::mappings;
@@ -70,10 +71,10 @@ pub struct Round {
     pub limit: Option<Limit>,
 }
 
-#[derive(Default)]
 struct Shared {
     subjects: Mutex<Vec<Subject>>,
     step: AtomicU64,
+    pace: Mutex<Pace>,
 }
 
 pub struct Surveyor {
@@ -84,15 +85,15 @@ pub struct Surveyor {
 
 impl Surveyor {
     /// `start` is the beginning of the watch.
-    pub fn spawn(start: Instant, subjects: Vec<Subject>, pace: Pace) -> Self {
-        let shared = Arc::new(Shared { subjects: Mutex::new(subjects), ..Shared::default() });
+    pub fn spawn(start: Instant, step: u64, subjects: Vec<Subject>, pace: Pace) -> Self {
+        let shared = Arc::new(Shared { subjects: subjects.into(), step: step.into(), pace: pace.into() });
         let ((sender, rounds), (keep_going, stop)) = (channel(), channel());
         let ours = shared.clone();
         std::thread::spawn(move || {
             let mut memos = Memos::default();
             for number in 0u64.. {
                 let round = survey(&ours, start, &mut memos);
-                let pause = pace.pause(number, start.elapsed(), round.took);
+                let pause = lock(&ours.pace).pause(number, start.elapsed(), round.took);
                 let _ = sender.send(round);
                 if stop.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
                     let _ = sender.send(survey(&ours, start, &mut Memos::default()));
@@ -108,9 +109,11 @@ impl Surveyor {
     }
 
     pub fn set_subjects(&self, subjects: Vec<Subject>) {
-        if let Ok(mut current) = self.shared.subjects.lock() {
-            *current = subjects;
-        }
+        *lock(&self.shared.subjects) = subjects;
+    }
+
+    pub fn set_pace(&self, pace: Pace) {
+        *lock(&self.shared.pace) = pace;
     }
 
     /// Takes a last round, and returns all that have not been fetched.
@@ -127,14 +130,16 @@ impl Surveyor {
 
 fn survey(shared: &Shared, start: Instant, memos: &mut Memos) -> Round {
     let began = Instant::now();
-    let subjects = shared.subjects.lock().map(|subjects| subjects.clone()).unwrap_or_default();
+    let subjects = lock(&shared.subjects).clone();
     let moment = Moment { step: shared.step.load(Ordering::Relaxed), seconds: start.elapsed().as_secs_f64() };
-    let limit = subjects.first().and_then(|subject| limit::read(subject.pid));
     memos.retain(|program, _| subjects.iter().any(|subject| subject.program == *program));
-    let readings = subjects
+    let readings: Vec<Reading> = subjects
         .into_iter()
         .filter_map(|subject| read(memos.entry(subject.program).or_default(), subject))
         .collect();
+    // A launcher may lie outside its ranks' cgroup, and a process that has ended shows none.
+    let largest = readings.iter().max_by_key(|it| it.counters.anonymous).map(|it| &it.subject);
+    let limit = largest.and_then(|it| limit::read(it.pid).filter(|_| it.memory.is_alive()));
     Round { moment, took: began.elapsed(), limit, readings }
 }
 

@@ -4,6 +4,10 @@ use std::time::Duration;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(150);
 const EAGER_ROUNDS: u64 = 28;
+/// A monitor's shortest pause is a sixtieth of the watch so far, within these.
+const SHORTEST_SHARED_PAUSE: [Duration; 2] = [Duration::from_millis(300), Duration::from_secs(5)];
+/// So many jobs may be surveyed eagerly side by side.
+const EAGER_JOBS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Pace {
@@ -12,25 +16,37 @@ pub struct Pace {
     steady: f64,
     /// In between, a pause is this share of the watch so far.
     spacing: f64,
+    is_shared: bool,
 }
 
 impl Pace {
     /// `budget` is the share by which the job may be slowed.
     pub fn within(budget: Option<f64>) -> Self {
-        let Some(budget) = budget else { return Self { eager: 0.5, steady: 0.1, spacing: 1.0 / 32.0 } };
+        let Some(budget) = budget else {
+            return Self { eager: 0.5, steady: 0.1, spacing: 1.0 / 32.0, is_shared: false };
+        };
         Self {
             // A tenth at 1%, whose bursts are so far apart that a verdict takes a minute anyway.
             eager: (18.0 * budget - 0.08).clamp(0.1, 0.8),
             steady: (0.4 * budget).clamp(1e-3, 0.1),
             spacing: 1.0 / (480.0 * budget).clamp(10.0, 32.0),
+            is_shared: false,
         }
+    }
+
+    /// For one of a monitor's jobs, whose censuses together must stay within the node's budget.
+    pub fn among(self, jobs: usize) -> Self {
+        let eager = self.eager / jobs.div_ceil(EAGER_JOBS).max(1) as f64;
+        let steady = self.steady * (EAGER_JOBS as f64 / jobs as f64).min(1.0);
+        Self { eager, steady: steady.min(eager), is_shared: true, ..self }
     }
 
     pub fn pause(self, rounds: u64, watched: Duration, round_took: Duration) -> Duration {
         let [least, most] = [self.eager, self.steady].map(|share| round_took.mul_f64(1.0 / share - 1.0));
         let pause =
             if rounds < EAGER_ROUNDS { least } else { watched.mul_f64(self.spacing).clamp(least, most) };
-        pause.max(SHORTEST_PAUSE)
+        let [least, most] = SHORTEST_SHARED_PAUSE;
+        pause.max(if self.is_shared { (watched / 60).clamp(least, most) } else { SHORTEST_PAUSE })
     }
 }
 

@@ -12,7 +12,7 @@ pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 /// The kernel's `PROC_PID_INIT_INO`.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
-pub fn describe_kernel(path: &Path) -> Result<Kernel, KernelError> {
+pub fn describe_kernel(path: &Path, has_accounts: bool) -> Result<Kernel, KernelError> {
     let unusable = |why: String| KernelError::NoBtf(path.to_owned(), why);
     let bytes = std::fs::read(path).map_err(|error| unusable(error.to_string()))?;
     let btf = Btf::from_bytes(&bytes).map_err(|error| unusable(error.to_string()))?;
@@ -32,6 +32,11 @@ pub fn describe_kernel(path: &Path) -> Result<Kernel, KernelError> {
         task_mm: offset("task_struct", "mm")?,
         mm_brk: offset("mm_struct", "brk")?,
         mm_start_stack: offset("mm_struct", "start_stack")?,
+        task_signal: offset("task_struct", "signal")?,
+        signal_live: offset("signal_struct", "live")?,
+        signal_oom_mm: offset("signal_struct", "oom_mm")?,
+        signal_maxrss: offset("signal_struct", "maxrss")?,
+        has_accounts: has_accounts.into(),
     })
 }
 

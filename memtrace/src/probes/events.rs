@@ -1,6 +1,7 @@
 //! Decodes the records in the ring.
 
 use bytemuck::Pod;
+use memtrace_ebpf::PAGE;
 use memtrace_ebpf::event::{
     CacheReport, Call, CudaCall, Header, Output, PythonFrame, PythonStack, Range, Release, StackCopy, kind,
 };
@@ -23,6 +24,7 @@ pub enum Event<'a> {
     Fork,
     Exec,
     CodeMapped,
+    OomKilled { peak_bytes: u64 },
 }
 
 fn head<T: Pod>(record: &[u8]) -> Option<&T> {
@@ -62,6 +64,7 @@ pub fn decode(record: &[u8]) -> Option<(&Header, Event<'_>)> {
         kind::FORK => Event::Fork,
         kind::EXEC => Event::Exec,
         kind::CODE_MAPPED => Event::CodeMapped,
+        kind::OOM_KILLED => Event::OomKilled { peak_bytes: u64::from(header.detail) * PAGE },
         _ => return None,
     };
     Some((header, event))

@@ -11,8 +11,8 @@ use memtrace_ebpf::settings::counter;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 
-use super::kernel::Counters;
 use super::links::{Attacher, Links, Program};
+use super::maps::Counters;
 use super::plan::Point;
 use crate::target::Pid;
 

@@ -1,20 +1,20 @@
-//! Loads the embedded object, and owns its maps.
+//! Loads the embedded object, and attaches its tracepoints.
 
 use std::error::Error;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray, RingBuf};
+use aya::maps::{MapData, RingBuf};
 use aya::programs::RawTracePoint;
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use memtrace_ebpf::settings::Process;
-use memtrace_ebpf::stack_tree::Node;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::features::{self, Features};
 use super::links::{Attacher, Family, Program};
+use super::maps::{Account, Counters, Maps, Plain, take};
 use super::meter::Meter;
 use super::{btf, multi};
 use crate::target::Pid;
@@ -64,50 +64,31 @@ fn underlying<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + '
     }
 }
 
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Plain<T>(T);
-
-// SAFETY: the two traits promise the same.
-unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
-
-pub struct Counters(PerCpuArray<MapData, u64>);
-
-impl Counters {
-    pub fn get(&self, counter: u32) -> u64 {
-        self.0.get(&counter, 0).map_or(0, |values| values.iter().sum())
-    }
-}
-
-/// The kernel's copy of the tree of known stacks.
-pub struct StackTreeMap(HashMap<MapData, u64, Plain<Node>>);
-
-impl StackTreeMap {
-    /// A failure is harmless: the probes go on copying that stack.
-    pub fn set(&mut self, key: u64, node: Option<Node>) {
-        let _ = match node {
-            Some(node) => self.0.insert(key, Plain(node), 0),
-            None => self.0.remove(&key),
-        };
-    }
-}
-
+/// One watch's handle on the loaded programs.
 pub struct Kernel {
     pub attacher: Attacher,
     pub features: Features,
     pub sees_faults: bool,
     pub counters: Arc<Counters>,
-    pub stack_tree: StackTreeMap,
-    processes: HashMap<MapData, u32, Plain<Process>>,
+    pub maps: Arc<Maps>,
+    pub(super) account: Account,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
 }
 
 pub type Ring = RingBuf<MapData>;
 
 impl Kernel {
+    /// For one watch.
     pub fn load(allow_multi_links: bool) -> Result<(Self, Ring), KernelError> {
+        Self::load_with(allow_multi_links, false)
+    }
+
+    pub(super) fn load_with(
+        allow_multi_links: bool,
+        has_accounts: bool,
+    ) -> Result<(Self, Ring), KernelError> {
         let btf_path = std::env::var_os("MEMTRACE_BTF").map_or(btf::KERNEL_BTF.into(), PathBuf::from);
-        let description = Plain(btf::describe_kernel(&btf_path)?);
+        let description = Plain(btf::describe_kernel(&btf_path, has_accounts)?);
         let no_maps =
             |error: &(dyn Error + 'static)| KernelError::new(error, "make eBPF maps", "CONFIG_BPF_SYSCALL=y");
         let mut ebpf =
@@ -124,9 +105,8 @@ impl Kernel {
         let linked = allow_multi_links.then(|| multi::Linked::new(OBJECT, &ebpf)).transpose();
         let linked = linked.map_err(|error| no_maps(&error))?;
         let ring = take(&mut ebpf, "EVENTS").map_err(|error| no_maps(&error))?;
-        let counters = Arc::new(Counters(take(&mut ebpf, "COUNTERS").map_err(|error| no_maps(&error))?));
-        let stack_tree = StackTreeMap(take(&mut ebpf, "STACK_TREE").map_err(|error| no_maps(&error))?);
-        let processes = take(&mut ebpf, "PROCESSES").map_err(|error| no_maps(&error))?;
+        let maps = Arc::new(Maps::take_from(&mut ebpf).map_err(|error| no_maps(&error))?);
+        let counters = Arc::new(Counters::new(maps.clone(), 0));
         let logger = EbpfLogger::init(&mut ebpf).ok();
         let mut attacher = Attacher::new(ebpf, linked);
         let no_uprobes = |error| KernelError::new(&error, "probe user functions", "CONFIG_UPROBE_EVENTS=y");
@@ -140,7 +120,13 @@ impl Kernel {
             let programs = [Program::Entry(family), exit(family)];
             programs.into_iter().try_for_each(|program| attacher.load(program)).map_err(no_uprobes)?;
         }
-        Ok((Self { attacher, features, sees_faults, counters, stack_tree, processes, logger }, ring))
+        Ok((Self { attacher, features, sees_faults, counters, maps, account: 0, logger }, ring))
+    }
+
+    pub(super) fn with_account(&self, account: Account) -> Self {
+        let (attacher, maps) = (self.attacher.clone(), self.maps.clone());
+        let counters = Arc::new(Counters::new(maps.clone(), account));
+        Self { attacher, counters, maps, account, logger: None, ..*self }
     }
 
     pub fn meter(&self) -> Meter {
@@ -148,12 +134,12 @@ impl Kernel {
     }
 
     /// Starts tracing a process, or changes how. `false` if the table of processes is full.
-    pub fn trace(&mut self, pid: Pid, settings: Process) -> bool {
-        self.processes.insert(pid, Plain(settings), 0).is_ok()
+    pub fn trace(&self, pid: Pid, settings: Process) -> bool {
+        self.maps.trace(pid, Process { account: self.account, ..settings })
     }
 
-    pub fn stop_tracing(&mut self, pid: Pid) {
-        let _ = self.processes.remove(&pid);
+    pub fn stop_tracing(&self, pid: Pid) {
+        self.maps.stop_tracing(self.account, |traced| traced == pid);
     }
 
     pub fn flush_log(&mut self) {
@@ -163,15 +149,17 @@ impl Kernel {
     }
 }
 
+impl Drop for Kernel {
+    fn drop(&mut self) {
+        self.maps.stop_tracing(self.account, |_| true);
+    }
+}
+
 /// Each library and link takes a descriptor, and a job can have a thousand of them.
 pub fn allow_many_descriptors() {
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
     }
-}
-
-fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T, MapError> {
-    ebpf.take_map(name).ok_or_else(|| MapError::InvalidName { name: name.to_owned() })?.try_into()
 }
 
 fn attach_tracepoint(ebpf: &mut Ebpf, name: &str) -> io::Result<()> {

@@ -4,6 +4,7 @@ use std::io;
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use aya::Ebpf;
 use aya::programs::UProbe;
@@ -13,6 +14,7 @@ use memtrace_ebpf::recipe::flag;
 use super::multi::{self, When};
 use super::plan::{PlannedFunction, Point};
 use super::table::Role;
+use crate::sync::lock;
 use crate::target::Pid;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,17 +76,20 @@ impl Links {
     }
 }
 
+/// Its clones share the programs.
+#[derive(Clone)]
 pub struct Attacher {
-    ebpf: Ebpf,
-    linked: Option<multi::Linked>,
+    ebpf: Arc<Mutex<Ebpf>>,
+    linked: Option<Arc<multi::Linked>>,
     /// Programs are loaded on first use, because the verifier takes its time.
-    multi_programs: Vec<(Program, OwnedFd)>,
+    multi_programs: Vec<(Program, Arc<OwnedFd>)>,
     pub has_sessions: bool,
 }
 
 impl Attacher {
     /// Uses multi links if there is a `linked`, and perf links otherwise.
     pub(super) fn new(ebpf: Ebpf, linked: Option<multi::Linked>) -> Self {
+        let (ebpf, linked) = (Arc::new(Mutex::new(ebpf)), linked.map(Arc::new));
         Self { ebpf, linked, multi_programs: Vec::new(), has_sessions: false }
     }
 
@@ -170,7 +175,8 @@ impl Attacher {
             }
             return Ok(links);
         }
-        let probe = self.perf_program(program)?;
+        let mut ebpf = lock(&self.ebpf);
+        let probe = perf_program(&mut ebpf, program)?;
         for point in points {
             let place = UProbeAttachPoint {
                 location: point.offset.into(),
@@ -185,9 +191,12 @@ impl Attacher {
     pub(super) fn load(&mut self, program: Program) -> io::Result<()> {
         match &self.linked {
             Some(_) if self.multi_programs.iter().any(|(which, _)| *which == program) => {}
-            Some(linked) => self.multi_programs.push((program, linked.load(program.name(), program.when())?)),
+            Some(linked) => {
+                self.multi_programs.push((program, linked.load(program.name(), program.when())?.into()))
+            }
             None => {
-                let probe = self.perf_program(program)?;
+                let mut ebpf = lock(&self.ebpf);
+                let probe = perf_program(&mut ebpf, program)?;
                 if probe.fd().is_err() {
                     probe.load().map_err(io::Error::other)?;
                 }
@@ -195,14 +204,10 @@ impl Attacher {
         }
         Ok(())
     }
+}
 
-    fn perf_program(&mut self, program: Program) -> io::Result<&mut UProbe> {
-        self.ebpf
-            .program_mut(program.name())
-            .ok_or(io::ErrorKind::NotFound)?
-            .try_into()
-            .map_err(io::Error::other)
-    }
+fn perf_program(ebpf: &mut Ebpf, program: Program) -> io::Result<&mut UProbe> {
+    ebpf.program_mut(program.name()).ok_or(io::ErrorKind::NotFound)?.try_into().map_err(io::Error::other)
 }
 
 impl Program {

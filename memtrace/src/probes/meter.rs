@@ -5,7 +5,7 @@ use std::sync::Arc;
 use memtrace_ebpf::settings::counter;
 
 use super::features::Features;
-use super::kernel::Counters;
+use super::maps::Counters;
 
 /// A trap in a real job also disturbs its caches, which the timing loop has none of.
 const CACHE_FACTOR: f64 = 1.4;

@@ -1,11 +1,12 @@
 //! Holds the links of the allocators' probes, and takes them off if the engine is too busy to.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::links::Links;
 use super::meter::Meter;
+use crate::sync::lock;
 use crate::target::Pid;
 
 const GUARD_EVERY: Duration = Duration::from_millis(20);
@@ -23,6 +24,8 @@ struct State {
     open: Vec<(Pid, Group, Links)>,
     /// The reading of the meter at which the guard steps in.
     limit: f64,
+    meter: Option<Meter>,
+    has_guard: bool,
     has_tripped: bool,
     closers: Vec<JoinHandle<()>>,
 }
@@ -43,34 +46,41 @@ impl State {
 
 pub struct Switchboard(Arc<Mutex<State>>);
 
-fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
+/// Runs for as long as any probes are on.
+fn guard(state: &Mutex<State>, meter: &Meter) {
+    loop {
+        std::thread::sleep(GUARD_EVERY);
+        let mut state = lock(state);
+        if state.open.is_empty() {
+            state.has_guard = false;
+            return;
+        }
+        if meter.spent() > state.limit {
+            let links = state.take(|_, _| true);
+            state.has_tripped = true;
+            state.close_later(links);
+        }
+    }
 }
 
 impl Switchboard {
     /// Without a meter there is no guard.
     pub fn new(meter: Option<Meter>) -> Self {
-        let state = State { open: Vec::new(), limit: f64::INFINITY, has_tripped: false, closers: Vec::new() };
-        let state = Arc::new(Mutex::new(state));
-        let (weak, switchboard) = (Arc::downgrade(&state), Self(state));
-        let Some(meter) = meter else { return switchboard };
-        std::thread::spawn(move || {
-            while let Some(state) = weak.upgrade() {
-                std::thread::sleep(GUARD_EVERY);
-                let mut state = lock(&state);
-                if !state.open.is_empty() && meter.spent() > state.limit {
-                    let links = state.take(|_, _| true);
-                    state.has_tripped = true;
-                    state.close_later(links);
-                }
-            }
-        });
-        switchboard
+        let (open, closers) = Default::default();
+        let state =
+            State { open, limit: f64::INFINITY, meter, has_guard: false, has_tripped: false, closers };
+        Self(Arc::new(Mutex::new(state)))
     }
 
     pub fn add(&self, pid: Pid, group: Group, links: Links) {
-        if !links.is_empty() {
-            lock(&self.0).open.push((pid, group, links));
+        if links.is_empty() {
+            return;
+        }
+        let mut state = lock(&self.0);
+        state.open.push((pid, group, links));
+        if let Some(meter) = state.meter.clone().filter(|_| !state.has_guard) {
+            let shared = self.0.clone();
+            state.has_guard = std::thread::Builder::new().spawn(move || guard(&shared, &meter)).is_ok();
         }
     }
 
@@ -108,5 +118,11 @@ impl Switchboard {
         drop(links);
         let closers = std::mem::take(&mut lock(&self.0).closers);
         closers.into_iter().for_each(|closer| _ = closer.join());
+    }
+}
+
+impl Drop for Switchboard {
+    fn drop(&mut self) {
+        self.close_all(Links::default());
     }
 }

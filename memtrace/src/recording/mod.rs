@@ -11,8 +11,8 @@ mod writer;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-pub use self::reader::read;
-pub use self::writer::{Writer, Written};
+pub use self::reader::{ReadError, read};
+pub use self::writer::{DRAFT_EXTENSION, DRAFT_PREFIX, Writer, Written};
 
 /// A change that an older memtrace would misread needs a new version, and a fixture in `tests/recordings`.
 const VERSION: i32 = 1;
@@ -51,7 +51,7 @@ pub fn is_recording(path: &Path) -> bool {
 }
 
 /// Where SQLite keeps what a write that is under way has replaced.
-fn journal_of(path: &Path) -> PathBuf {
+pub fn journal_of(path: &Path) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push("-journal");
     name.into()

@@ -8,9 +8,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::series::{
-    Basis, Bin, Change, Device, DeviceUse, Frame, Frames, GpuSampling, History, Ledger, Level, MemoryKind,
-    Moment, Observation, ObservedProcess, ObservedStack, Pool, ProcessLedger, Quality, Refusal, Sampling,
-    Series, Survivor, Timeline, Track,
+    Basis, Bin, Change, Device, DeviceUse, Frame, Frames, GpuSampling, History, Job, Kill, Ledger, Level,
+    MemoryKind, Moment, Observation, ObservedProcess, ObservedStack, Pool, ProcessLedger, Quality, Refusal,
+    Sampling, Series, Survivor, Timeline, Track,
 };
 
 /// Bounds what a damaged count can make the reader allocate. A watch keeps a quarter as many.
@@ -29,6 +29,7 @@ pub enum Kind {
     Stack,
     Track,
     Survivors,
+    Kills,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -58,6 +59,8 @@ trait Content: Serialize + DeserializeOwned {
 #[derive(Serialize, Deserialize)]
 struct Watch {
     written_by: String,
+    #[serde(default)]
+    job: Option<Job>,
     started_at: u64,
     is_finished: bool,
     clock: Option<String>,
@@ -114,6 +117,7 @@ impl Content for Timeline {}
 impl Content for Option<Sampling> {}
 impl Content for Stack {}
 impl Content for Survivors {}
+impl Content for Vec<Kill<Vec<u32>>> {}
 
 impl Content for Ledger {
     fn series(&mut self) -> Vec<&mut Series> {
@@ -201,7 +205,12 @@ pub fn split(
             parts.insert(key(kind, id, position), part);
         }
     }
+    if !observation.kills.is_empty() {
+        let kills: Vec<_> = observation.kills.iter().map(|kill| kill.map_stacks(&mut ids_of)).collect();
+        parts.insert(key(Kind::Kills, 0, 0), Part::of(kills)?);
+    }
     let watch = Watch {
+        job: observation.job.clone(),
         written_by: env!("CARGO_PKG_VERSION").into(),
         started_at: observation.started_at,
         is_finished: observation.is_finished,
@@ -241,6 +250,7 @@ impl Joiner<'_> {
     /// Returns how many parts there should be.
     fn begin(&mut self, watch: Watch) -> usize {
         let Watch {
+            job,
             started_at,
             is_finished,
             clock,
@@ -253,6 +263,7 @@ impl Joiner<'_> {
             ..
         } = watch;
         self.observation = Observation {
+            job,
             started_at,
             is_finished,
             clock,
@@ -309,6 +320,17 @@ impl Joiner<'_> {
             Kind::Survivors => {
                 let track = self.survivors(part.content()?)?;
                 self.add_track(key, track)?;
+            }
+            Kind::Kills => {
+                let kills: Vec<Kill<Vec<u32>>> = part.content()?;
+                kills
+                    .iter()
+                    .flat_map(|kill| &kill.last_blocks)
+                    .try_for_each(|it| self.frames(&it.stack).map(drop))?;
+                self.observation.kills = kills
+                    .iter()
+                    .map(|it| it.map_stacks(|ids| self.frames(ids).unwrap_or_default()))
+                    .collect();
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use rusqlite::{Connection, ErrorCode, OpenFlags, Transaction, TransactionBehavior, params};
 use rustc_hash::FxHashMap;
 use serde_plain::to_string as name_of;
@@ -24,6 +24,10 @@ use crate::series::{Change, Event, Frame, Frames, Observation};
 /// How long a write waits for readers, while the watch goes on and at its end.
 const PATIENCE: Duration = Duration::from_secs(2);
 const LAST_PATIENCE: Duration = Duration::from_secs(15);
+
+/// What a writer that was killed may have left behind.
+pub const DRAFT_PREFIX: &str = ".memtrace";
+pub const DRAFT_EXTENSION: &str = "draft";
 
 pub struct Writer {
     pub path: PathBuf,
@@ -66,20 +70,38 @@ impl FrameTable {
 impl Writer {
     /// The file appears whole or not at all, and never takes the place of another. `owner` is a user and a group.
     pub fn create(path: &Path, owner: Option<(u32, u32)>) -> Result<Self> {
-        let connection = create_file(path, owner).map_err(|error| match error.downcast_ref::<std::io::Error>() {
+        let connection = create_file(path, 0o666, owner).map_err(|error| match error.downcast_ref::<std::io::Error>() {
             Some(error) if error.kind() == ErrorKind::AlreadyExists => anyhow!(
                 "{} exists, and a recording never overwrites a file; remove it, or give --record another name",
                 path.display()
             ),
-_ => anyhow!(
+            _ => anyhow!(
                 "cannot record to {}: {}; give --record a new file in a writable folder with free space",
                 path.display(),
                 // tempfile adds the path of the draft.
                 error.to_string().split(" at path ").next().unwrap_or_default()
             ),
         })?;
+        Ok(Self::new(path, connection))
+    }
+
+    fn new(path: &Path, connection: Connection) -> Self {
         let (frames, parts) = Default::default();
-        Ok(Self { path: path.to_owned(), connection, frames, parts, written_frames: 0, written_events: 0 })
+        Self { path: path.to_owned(), connection, frames, parts, written_frames: 0, written_events: 0 }
+    }
+
+    /// A file that only `user` and root may read. It takes the place of one of that name when it is whole.
+    pub fn replace(path: &Path, user: u32, observation: &Observation) -> Result<Self> {
+        let draft = tempfile::TempPath::try_from_path(path.with_extension(DRAFT_EXTENSION))?;
+        let _ = std::fs::remove_file(&draft);
+        let mut writer = Self::new(path, create_file(&draft, 0o400, Some((user, 0)))?);
+        writer.connection.execute_batch("PRAGMA journal_mode = OFF")?;
+        ensure!(writer.write(observation)? == Written::Yes, "another program has locked it");
+        let _ = std::fs::remove_file(journal_of(path));
+        draft.persist(path).map_err(|error| error.error)?;
+        // SQLite names a journal after the path that it opened.
+        writer.connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        Ok(writer)
     }
 
     /// After an error the file holds what it did before.
@@ -130,14 +152,14 @@ fn is_busy(error: &anyhow::Error) -> bool {
     error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) == Some(ErrorCode::DatabaseBusy)
 }
 
-fn create_file(path: &Path, owner: Option<(u32, u32)>) -> Result<Connection> {
+fn create_file(path: &Path, mode: u32, owner: Option<(u32, u32)>) -> Result<Connection> {
     if path.symlink_metadata().is_ok() {
         bail!(std::io::Error::from(ErrorKind::AlreadyExists));
     }
     // An absolute path cannot be one of SQLite's special names.
     let path = std::path::absolute(path)?;
     let mut builder = tempfile::Builder::new();
-    let draft = builder.prefix(".memtrace").permissions(Permissions::from_mode(0o666));
+    let draft = builder.prefix(DRAFT_PREFIX).permissions(Permissions::from_mode(mode));
     let draft = draft.tempfile_in(path.parent().unwrap_or(&path))?;
     if let Some((user, group)) = owner {
         // Some file systems have no owners.

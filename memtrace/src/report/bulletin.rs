@@ -1,5 +1,7 @@
 //! Says while a watch goes on which findings have opened, and which no longer hold.
 
+use serde::Serialize;
+
 use super::Report;
 use super::finding::{Finding, Place, Reason};
 use super::words::{label, title};
@@ -8,18 +10,77 @@ use crate::verdicts::{Verdict, site_key};
 
 /// Each look gives chance another try, so a change is told only once this many in a row agree.
 const AGREEING_LOOKS: u32 = 2;
+const OPENED: &str = "opened";
+
+/// A finding, as it was last seen.
+#[derive(Clone, Serialize)]
+pub struct Notice {
+    pub verdict: Verdict,
+    #[serde(flatten)]
+    pub place: Place,
+    pub site: Option<String>,
+    pub pids: Vec<u32>,
+    /// If all of those are of one rank.
+    pub rank: Option<u32>,
+    pub bytes_per_second: f64,
+    pub bytes_per_step: f64,
+    pub remedy: Option<&'static str>,
+    #[serde(skip)]
+    frames: Vec<Frame>,
+}
+
+pub struct Change {
+    pub is_open: bool,
+    pub notice: Notice,
+    /// Its rate, or why it no longer holds.
+    pub detail: String,
+}
 
 struct Entry {
-    verdict: Verdict,
-    place: Place,
-    site: Option<String>,
-    frames: Vec<Frame>,
+    notice: Notice,
     is_open: bool,
     /// The looks in a row that have contradicted `is_open`.
     dissent: u32,
 }
 
-impl Entry {
+impl Change {
+    pub fn text(&self) -> String {
+        format!("{}: {}", self.notice.title(), self.detail)
+    }
+
+    pub fn event(&self, now: Moment) -> Event {
+        let kind = if self.is_open { OPENED } else { "withdrawn" };
+        Event { step: now.step, seconds: now.seconds, kind: kind.into(), text: self.text() }
+    }
+}
+
+impl Notice {
+    fn new(finding: &Finding, report: &Report) -> Self {
+        let rank_of = |pid: &u32| report.processes.iter().rfind(|it| it.pid == *pid)?.rank;
+        let rank = finding
+            .pids
+            .first()
+            .and_then(rank_of)
+            .filter(|rank| finding.pids.iter().all(|pid| rank_of(pid) == Some(*rank)));
+        let Finding { verdict, place, bytes_per_step, bytes_per_hour, remedy, .. } = *finding;
+        let (site, pids, frames) = (finding.site.clone(), finding.pids.clone(), finding.frames.clone());
+        Self {
+            verdict,
+            place,
+            site,
+            pids,
+            rank,
+            bytes_per_second: bytes_per_hour / 3600.0,
+            bytes_per_step,
+            remedy,
+            frames,
+        }
+    }
+
+    fn title(&self) -> String {
+        title(self.verdict, self.site.as_deref(), self.place)
+    }
+
     fn is(&self, finding: &Finding) -> bool {
         (self.verdict, self.place) == (finding.verdict, finding.place) && self.is_at(&finding.frames)
     }
@@ -47,38 +108,59 @@ impl Entry {
 pub struct Bulletin(Vec<Entry>);
 
 impl Bulletin {
-    pub fn has_open(&self) -> bool {
-        self.0.iter().any(|entry| entry.is_open)
+    /// With the findings open that an earlier watch has told of.
+    pub fn resume(report: &Report) -> Self {
+        let is_told = |notice: &Notice| {
+            let last =
+                report.events.iter().rfind(|event| event.text.starts_with(&format!("{}: ", notice.title())));
+            last.is_some_and(|event| event.kind == OPENED)
+        };
+        let told = report.serious().map(|it| Notice::new(it, report)).filter(is_told);
+        Self(told.map(|notice| Entry { notice, is_open: true, dissent: 0 }).collect())
+    }
+
+    pub fn open(&self) -> impl Iterator<Item = &Notice> {
+        self.0.iter().filter(|entry| entry.is_open).map(|entry| &entry.notice)
+    }
+
+    pub fn close_all(&mut self, why: &str) -> Vec<Change> {
+        let open = self.0.drain(..).filter(|entry| entry.is_open);
+        open.map(|entry| Change { is_open: false, notice: entry.notice, detail: why.to_owned() }).collect()
+    }
+
+    /// Whether the next look may bring a change.
+    pub fn is_in_doubt(&self) -> bool {
+        self.0.iter().any(|entry| entry.dissent > 0)
     }
 
     /// Takes the report of the watch so far. The final one needs no second to withdraw a finding.
-    pub fn update(&mut self, report: &Report, now: Moment) -> Vec<Event> {
+    pub fn update(&mut self, report: &Report) -> Vec<Change> {
         if report.too_short {
             return Vec::new();
         }
         for finding in report.serious() {
-            if !self.0.iter().any(|entry| entry.is(finding)) {
-                let Finding { verdict, place, .. } = *finding;
-                let (site, frames) = (finding.site.clone(), finding.frames.clone());
-                self.0.push(Entry { verdict, place, site, frames, is_open: false, dissent: 0 });
+            match self.0.iter_mut().find(|entry| entry.notice.is(finding)) {
+                Some(entry) => entry.notice = Notice::new(finding, report),
+                None => {
+                    self.0.push(Entry { notice: Notice::new(finding, report), is_open: false, dissent: 0 })
+                }
             }
         }
-        let mut events = Vec::new();
+        let mut changes = Vec::new();
         for entry in &mut self.0 {
-            let finding = report.serious().find(|finding| entry.is(finding));
+            let finding = report.serious().find(|finding| entry.notice.is(finding));
             entry.dissent = if finding.is_some() == entry.is_open { 0 } else { entry.dissent + 1 };
             if entry.dissent == AGREEING_LOOKS || (report.finished && entry.is_open && finding.is_none()) {
                 (entry.is_open, entry.dissent) = (finding.is_some(), 0);
-                let (kind, detail) = match finding {
-                    Some(finding) => ("opened", format!("+{}", report.rate(finding))),
-                    None => ("withdrawn", entry.why_withdrawn(report)),
+                let detail = match finding {
+                    Some(finding) => format!("+{}", report.rate(finding)),
+                    None => entry.notice.why_withdrawn(report),
                 };
-                let text = format!("{}: {detail}", title(entry.verdict, entry.site.as_deref(), entry.place));
-                events.push(Event { step: now.step, seconds: now.seconds, kind: kind.into(), text });
+                changes.push(Change { is_open: entry.is_open, notice: entry.notice.clone(), detail });
             }
         }
         self.0.retain(|entry| entry.is_open || entry.dissent > 0);
-        events
+        changes
     }
 }
 
@@ -94,7 +176,8 @@ mod tests {
             let mut watch = Watch::new(*steps);
             watch.observation.is_finished = *steps == 2000;
             watch.add(7, 5000, |step| 5000.0 * step.min(500.0));
-            bulletin.update(&Report::new(&watch.observation, None), watch.observation.timeline.now())
+            let changes = bulletin.update(&Report::new(&watch.observation, None));
+            changes.iter().map(|it| it.event(watch.observation.timeline.now())).collect::<Vec<_>>()
         };
         looks.iter().flat_map(look).map(|it| format!("{} {} {}", it.step, it.kind, it.text)).collect()
     }

@@ -28,6 +28,17 @@ pub struct Curves {
 }
 
 impl Curves {
+    /// The bytes a second by which the floor has risen, from the third quarter of the watch to the last.
+    pub fn late_speed(&self) -> Option<f64> {
+        let lowest = |quarter: usize| {
+            let points = (self.total.len() * quarter / 4..self.total.len() * (quarter + 1) / 4)
+                .map(|it| self.total[it]);
+            Some((points.reduce(f64::min)?, self.seconds[self.total.len() * quarter / 4]))
+        };
+        let (earlier, later) = (lowest(2)?, lowest(3)?);
+        (later.1 > earlier.1).then(|| (later.0 - earlier.0) / (later.1 - earlier.1))
+    }
+
     pub fn new(observation: &Observation) -> Self {
         let ledger = &observation.ledger;
         let buckets = ledger.timeline.buckets();

@@ -74,6 +74,9 @@ pub struct Evidence {
     pub p_value: Option<f64>,
     /// The lowest bytes in up to 32 windows of the watch.
     pub floors: Vec<u64>,
+    /// Where the first of those begins.
+    #[serde(skip)]
+    pub first_step: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
@@ -132,6 +135,7 @@ impl Report {
             test: judgement.test.map(|(test, _)| test),
             p_value: judgement.test.map(|(_, p_value)| p_value),
             floors: judgement.floors.iter().map(|floor| *floor as u64).collect(),
+            first_step: 0,
         };
         let tallied = |tally: fn(&History) -> &Tally| {
             judgement.tracks.iter().flat_map(move |track| tally(&track.history).iter())

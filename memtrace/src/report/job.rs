@@ -14,7 +14,7 @@ pub struct Process {
     pub pid: u32,
     parent: u32,
     pub command: String,
-    rank: Option<u32>,
+    pub rank: Option<u32>,
     pub role: Role,
     pub ended_after_seconds: Option<f64>,
     pub name: String,

@@ -3,13 +3,16 @@
 mod bulletin;
 mod comparison;
 mod curves;
+mod digest;
 mod finding;
 mod fold;
 mod gpu;
 pub mod html;
 mod job;
+mod kill;
 pub mod pprof;
 pub mod profile;
+mod recent;
 mod remedy;
 mod scope;
 pub mod text;
@@ -21,10 +24,13 @@ use std::time::{Duration, UNIX_EPOCH};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub use self::bulletin::Bulletin;
+pub use self::bulletin::{Bulletin, Change};
+pub use self::digest::{Prospects, Readings};
 use self::finding::{Distribution, Finding, OtherGrowth, Outstanding};
+pub use self::kill::{OomKill, diagnose};
+pub use self::recent::parts as recent_parts;
 pub use self::scope::Scope;
-use crate::series::{Event, MemoryKind, Moment, Observation, ObservedProcess, Quality, Refusal};
+use crate::series::{Event, Job, MemoryKind, Moment, Observation, ObservedProcess, Quality, Refusal};
 use crate::verdicts::{self, Outlook, Verdict};
 
 const SCHEMA: u32 = 1;
@@ -37,6 +43,8 @@ pub struct Report {
     schema: u32,
     /// When the watch began, as in RFC 3339.
     started_at: String,
+    /// Where a monitor has found it, and else null.
+    job: Option<Job>,
     /// False if the recording is still being written, or its writer was killed.
     finished: bool,
     /// The part of the watch that is reported, or null for all of it.
@@ -54,6 +62,8 @@ pub struct Report {
     devices: Vec<gpu::DeviceReport>,
     /// Requests for which CUDA had no memory.
     out_of_memory: Vec<gpu::OutOfMemory>,
+    /// What the kernel has killed for want of memory, in order.
+    oom_kills: Vec<OomKill>,
     /// Those that need action come first, the fastest on top.
     findings: Vec<Finding>,
     /// Growth without a verdict.
@@ -116,6 +126,14 @@ impl Report {
 
     /// The observation must have been cut to the scope's steps.
     pub fn within(observation: &Observation, top: Option<usize>, scope: &Scope) -> Self {
+        let mut report = Self::of_whole(observation, top, scope);
+        if scope.steps.is_none() {
+            report.add_recent(observation, scope);
+        }
+        report
+    }
+
+    fn of_whole(observation: &Observation, top: Option<usize>, scope: &Scope) -> Self {
         let verdicts::Verdicts { judgements, covers_ledger, covers_gpus, outlook } =
             verdicts::judge(observation);
         let (too_short, mut judgements) = (judgements.is_none(), judgements.unwrap_or_default());
@@ -126,6 +144,8 @@ impl Report {
         let mut report = Self {
             schema: SCHEMA,
             started_at: humantime::format_rfc3339_seconds(started_at).to_string(),
+            job: observation.job.clone(),
+            oom_kills: observation.kills.iter().map(OomKill::new).collect(),
             finished: observation.is_finished,
             scope: (!scope.is_whole()).then(|| scope.clone()),
             steps: Steps::new(observation),
@@ -173,6 +193,12 @@ impl Report {
         }
     }
 
+    /// The first request for which there was no memory: in words, and its fields.
+    pub fn refusal_summary(&self) -> Option<(String, serde_json::Value)> {
+        let refusal = self.out_of_memory.first()?;
+        Some((self.refusal_sentence(refusal).2, serde_json::to_value(refusal).ok()?))
+    }
+
     pub fn json(&self) -> serde_json::Result<String> {
         Ok(units::inert_json(&serde_json::to_string_pretty(self)?) + "\n")
     }
@@ -184,6 +210,11 @@ impl Report {
 
     pub fn is_too_short(&self) -> bool {
         self.too_short
+    }
+
+    /// Of the findings that need action.
+    pub fn titles(&self) -> Vec<String> {
+        self.serious().map(Finding::title).collect()
     }
 
     pub fn has_leak(&self) -> bool {
@@ -224,12 +255,16 @@ impl Report {
         let evidence = evidence.chain(self.other_growth.iter_mut().map(|it| &mut it.evidence));
         let history = self.devices.iter_mut().flat_map(|device| &mut device.history);
         let steps = evidence
-            .flat_map(|it| [&mut it.from_step, &mut it.to_step])
+            .flat_map(|it| [&mut it.from_step, &mut it.to_step, &mut it.first_step])
             .chain(history.map(|it| &mut it.step));
         steps.for_each(|step| *step = step.saturating_add(first));
         for refusal in &mut self.out_of_memory {
             (refusal.step, refusal.seconds) =
                 (refusal.step.saturating_add(origin.step), refusal.seconds + origin.seconds);
+        }
+        for kill in &mut self.oom_kills {
+            (kill.step, kill.seconds) =
+                (kill.step.saturating_add(origin.step), kill.seconds + origin.seconds);
         }
         let ends = self.processes.iter_mut().filter_map(|process| process.ended_after_seconds.as_mut());
         ends.for_each(|seconds| *seconds += origin.seconds);

@@ -20,7 +20,7 @@ pub enum Pool {
     Async,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Gpus {
     pub uses: Vec<DeviceUse>,
     /// `None` if the pools' probes stayed on.

@@ -138,7 +138,7 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// Sums the fields that reports show.
+    /// Sums the fields that reports and metrics show.
     pub fn plus(self, other: &Self) -> Self {
         Self {
             rss: self.rss + other.rss,
@@ -150,6 +150,9 @@ impl Counters {
             swapped: self.swapped + other.swapped,
             threads: self.threads + other.threads,
             descriptors: self.descriptors + other.descriptors,
+            pss_anonymous: self.pss_anonymous + other.pss_anonymous,
+            pss_file: self.pss_file + other.pss_file,
+            pss_shared: self.pss_shared + other.pss_shared,
             ..self
         }
     }
@@ -159,13 +162,25 @@ impl Counters {
 pub struct ProcessLedger {
     pub first: Counters,
     pub last: Counters,
-    #[serde(skip)]
+    #[serde(default)]
     first_account: Account,
+    /// Of the program that it runs now. A watch that is taken up again goes on from it.
+    #[serde(default)]
+    pub baseline: Option<Baseline>,
     /// What the kernel cannot drop, along the ledger's timeline. A fork counts shared pages in part.
     pub total: Series,
     /// The most that each gauge has stood above its first reading.
     pub gains: Account,
     pub types: Vec<TypeGrowth>,
+}
+
+/// The first reading of one program, from which its gains count.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Baseline {
+    pub account: Account,
+    pub anonymous: u64,
+    pub file: u64,
+    pub pss_file: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -190,7 +205,7 @@ impl ProcessLedger {
     pub fn new(counters: &Counters, account: &Account) -> Self {
         let (first, last) = (counters.clone(), counters.clone());
         let (total, gains, types) = Default::default();
-        Self { first, last, first_account: account.clone(), total, gains, types }
+        Self { first, last, first_account: account.clone(), baseline: None, total, gains, types }
     }
 
     pub fn update(&mut self, counters: &Counters, account: &Account) {

@@ -5,6 +5,7 @@ mod floors;
 mod frame;
 mod gpu;
 mod history;
+mod kill;
 mod ledger;
 mod rhythm;
 mod roles;
@@ -22,7 +23,10 @@ pub use self::gpu::{
     Cache, Card, Device, DeviceUse, GpuBurst, GpuSampling, Gpus, Holder, Holding, Pool, Refusal, Totals,
 };
 pub use self::history::{History, Tally};
-pub use self::ledger::{Account, Counters, Gauge, Ledger, Limit, LimitSource, ProcessLedger, TypeGrowth};
+pub use self::kill::{Cause, Diagnosis, Kill, LastBlocks, Share, last_moments};
+pub use self::ledger::{
+    Account, Baseline, Counters, Gauge, Ledger, Limit, LimitSource, ProcessLedger, TypeGrowth,
+};
 pub use self::rhythm::Rhythm;
 pub use self::roles::{Role, Traits, assign_roles};
 pub use self::sampling::{Burst, Sampling, Survivor};
@@ -88,8 +92,10 @@ pub enum Basis {
     Ledger,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Observation {
+    /// Where a monitor has found it.
+    pub job: Option<Job>,
     /// When the watch began, in seconds since 1970.
     pub started_at: u64,
     /// False for a look at a watch that goes on, or that was killed.
@@ -110,9 +116,23 @@ pub struct Observation {
     /// `None` if the allocators' probes stayed on.
     pub sampling: Option<Sampling>,
     pub gpus: Gpus,
+    pub kills: Vec<Kill>,
     pub quality: Quality,
     pub notes: Vec<String>,
     pub events: Vec<Event>,
+}
+
+/// What a monitor calls a job.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Job {
+    /// Slurm's job id, a pod's UID, or else the PID of its first process or of its ranks' parent.
+    pub id: String,
+    /// The owner's name, or the number where it has none.
+    pub user: String,
+    pub uid: u32,
+    pub namespace: Option<String>,
+    pub pod: Option<String>,
+    pub container: Option<String>,
 }
 
 /// What was said while the watch went on.
@@ -131,10 +151,16 @@ impl Observation {
     }
 }
 
+/// A hash of the boot's id, and the clock ticks from that boot to a process's start.
+pub type Birth = (u64, u64);
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ObservedProcess {
     pub pid: u32,
     pub parent: u32,
+    /// Tells it from every other process that has had its PID.
+    #[serde(default)]
+    pub birth: Birth,
     pub command: String,
     pub rank: Option<u32>,
     pub role: Role,
@@ -146,6 +172,7 @@ pub struct ObservedProcess {
     pub old_frees: Vec<(Sort, Series)>,
 }
 
+#[derive(Clone)]
 pub struct ObservedStack {
     /// It stays the same throughout a watch, whose stacks are in this order.
     pub id: u32,

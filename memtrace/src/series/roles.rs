@@ -30,8 +30,14 @@ pub struct Traits {
     pub is_loader_worker: bool,
 }
 
-/// Parents must come before their children.
+/// Of processes that came at the same moment, parents must stand before their children.
 pub fn assign_roles(processes: &mut [ObservedProcess]) {
+    let mut by_age: Vec<&mut ObservedProcess> = processes.iter_mut().collect();
+    by_age.sort_by(|a, b| a.since.total_cmp(&b.since));
+    assign_in_order(&mut by_age);
+}
+
+fn assign_in_order(processes: &mut [&mut ObservedProcess]) {
     let parents: Vec<Option<usize>> = (0..processes.len())
         .map(|index| processes[..index].iter().rposition(|parent| parent.pid == processes[index].parent))
         .collect();

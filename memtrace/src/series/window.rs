@@ -51,6 +51,8 @@ impl Observation {
         self.timeline.cut(&buckets, origin);
         self.ledger.cut(&window.seconds, origin);
         self.gpus.cut(&window);
+        self.kills.retain(|kill| window.holds(kill.moment));
+        self.kills.iter_mut().for_each(|kill| kill.moment = kill.moment.since(origin));
         self.events.retain(|event| window.seconds.contains(&event.seconds));
         true
     }

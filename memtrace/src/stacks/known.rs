@@ -42,13 +42,24 @@ enum Search {
     TooDeep,
 }
 
-#[derive(Default)]
 pub struct KnownStacks {
+    /// Its part of the kernel's table.
+    pub capacity: usize,
     entries: FxHashMap<u64, Entry>,
     branches_made: u64,
 }
 
+impl Default for KnownStacks {
+    fn default() -> Self {
+        Self { capacity: MAX_NODES as usize, entries: FxHashMap::default(), branches_made: 0 }
+    }
+}
+
 impl KnownStacks {
+    pub fn forget_all(&mut self, mut remove: impl FnMut(u64)) {
+        self.entries.drain().for_each(|(key, _)| remove(key));
+    }
+
     /// The probes keep sending copies of a new stack until they have been taught it.
     pub fn find(&self, root_key: u64, words: Words) -> Option<StackId> {
         match self.search(root_key, words) {
@@ -90,9 +101,9 @@ impl KnownStacks {
         stack: StackId,
         mut publish: impl FnMut(u64, Option<Node>),
     ) {
-        if self.entries.len() + 2 > MAX_NODES as usize {
+        if self.entries.len() + 2 > self.capacity {
             // Most stacks of a start-up never come again, and those that do are soon relearnt.
-            self.entries.drain().for_each(|(key, _)| publish(key, None));
+            self.forget_all(|key| publish(key, None));
         }
         let slots = &slots[..slots.len().min(MAX_SLOTS)];
         let values = slots.iter().map(|slot| words.get(*slot).unwrap_or(0)).collect();

@@ -46,6 +46,11 @@ impl<F: Clone + Eq + Hash> Store<F> {
         })
     }
 
+    /// With the parts that stacks share.
+    pub fn count(&self) -> usize {
+        self.stacks.len()
+    }
+
     /// Innermost first.
     pub fn frames(&self, mut stack: StackId) -> impl Iterator<Item = &F> {
         std::iter::from_fn(move || {

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use super::unwind::{Cut, NativeFrame};
 use crate::elf::{Binary, demangle};
 use crate::series::{Frame, Language, Origin};
+use crate::sync::turn_at_large_files;
 use crate::target::modules::{Binaries, BinaryId};
 
 /// The frames at each address, innermost first: more than one where functions were inlined.
@@ -29,6 +30,7 @@ impl Names {
             });
         }
         for (id, addresses) in wanted {
+            let _turn = turn_at_large_files();
             let binary = binaries.get(id);
             let symbolizer = Symbolizer::builder().enable_demangling(false).enable_auto_reload(false).build();
             let mut source = Elf::new(binary.open_path());

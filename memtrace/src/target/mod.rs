@@ -8,11 +8,13 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::sync::LazyLock;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use procfs::process::Process;
 
 use crate::elf::Binary;
+use crate::series::Birth;
 
 pub type Pid = u32;
 
@@ -20,7 +22,7 @@ pub type Pid = u32;
 const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK"];
 const EXITING: u32 = 0x4;
 const FORKED_WITHOUT_EXEC: u32 = 0x40;
-const KERNEL_THREAD: u32 = 0x0020_0000;
+pub const KERNEL_THREAD: u32 = 0x0020_0000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TargetError {
@@ -40,10 +42,24 @@ pub enum TargetError {
     Unreadable(Pid, io::Error),
 }
 
+pub fn parse_pid(text: &str) -> Result<Pid, &'static str> {
+    text.parse().ok().filter(|pid| *pid > 0).ok_or("not a process id; find the job's with `pgrep -af python`")
+}
+
+/// Of a process that started this many clock ticks after the boot.
+pub fn birth(ticks: u64) -> Birth {
+    static BOOT: LazyLock<u64> = LazyLock::new(|| {
+        let id = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        id.into_iter().map(u64::from).fold(0, memtrace_ebpf::mix)
+    });
+    (*BOOT, ticks)
+}
+
 /// A handle on one process, which stays true when its PID is reused.
 pub struct Target {
     pub pid: Pid,
     pub proc: Process,
+    pub birth: Birth,
     handle: OwnedFd,
 }
 
@@ -69,8 +85,14 @@ impl Target {
             });
         }
         // SAFETY: the descriptor is new, and nothing else owns it.
-        let target = Self { pid, proc, handle: unsafe { OwnedFd::from_raw_fd(descriptor as i32) } };
-        if target.has_ended() { Err(TargetError::Ended(pid)) } else { Ok(target) }
+        let handle = unsafe { OwnedFd::from_raw_fd(descriptor as i32) };
+        let target = Self { pid, proc, birth: birth(stat.starttime), handle };
+        // `proc` stays with the first process, so this shows that the handle is not of an heir.
+        if target.has_ended() || target.proc.stat().is_err() {
+            Err(TargetError::Ended(pid))
+        } else {
+            Ok(target)
+        }
     }
 
     /// Passes if the program cannot be read: that has a better message elsewhere.
@@ -109,8 +131,13 @@ impl Target {
     }
 
     pub fn rank(&self) -> Option<u32> {
+        self.number_in_environment(&RANK_VARIABLES)
+    }
+
+    /// Of the first of these variables that holds one.
+    pub fn number_in_environment(&self, names: &[&str]) -> Option<u32> {
         let environment = self.proc.environ().ok()?;
-        RANK_VARIABLES.iter().find_map(|name| environment.get(OsStr::new(name))?.to_str()?.parse().ok())
+        names.iter().find_map(|name| environment.get(OsStr::new(name))?.to_str()?.parse().ok())
     }
 
     pub fn visible_gpus(&self) -> Option<String> {
@@ -125,6 +152,12 @@ impl Target {
 
     pub fn is_loader_worker(&self) -> bool {
         self.proc.stat().is_ok_and(|stat| stat.comm == "pt_data_worker")
+    }
+
+    /// Unlike a reading for the ledger, this waits for no lock of the target's.
+    pub fn anonymous_bytes(&self) -> Option<u64> {
+        let pages = self.proc.statm().ok().filter(|pages| pages.resident > 0)?;
+        Some(pages.resident.saturating_sub(pages.shared) * memtrace_ebpf::PAGE)
     }
 
     pub fn cpu_seconds(&self) -> Option<f64> {
@@ -146,16 +179,22 @@ impl Target {
     }
 
     pub fn children(&self) -> Vec<Pid> {
-        if std::fs::exists("/proc/thread-self/children").unwrap_or(false) {
-            let tasks = self.proc.tasks().into_iter().flatten().flatten();
-            return tasks.flat_map(|task| task.children().unwrap_or_default()).collect();
-        }
-        // A kernel without CONFIG_PROC_CHILDREN only tells each process's parent.
-        let all = procfs::process::all_processes().into_iter().flatten().flatten();
-        all.filter(|other| other.stat().is_ok_and(|stat| stat.ppid == self.proc.pid))
-            .map(|child| child.pid as Pid)
-            .collect()
+        children_of(&self.proc)
     }
+}
+
+pub fn children_of(parent: &Process) -> Vec<Pid> {
+    static IS_LISTED: LazyLock<bool> =
+        LazyLock::new(|| std::fs::exists("/proc/thread-self/children").unwrap_or(false));
+    if *IS_LISTED {
+        let tasks = parent.tasks().into_iter().flatten().flatten();
+        return tasks.flat_map(|task| task.children().unwrap_or_default()).collect();
+    }
+    // A kernel without CONFIG_PROC_CHILDREN only tells each process's parent.
+    let all = procfs::process::all_processes().into_iter().flatten().flatten();
+    all.filter(|other| other.stat().is_ok_and(|stat| stat.ppid == parent.pid))
+        .map(|child| child.pid as Pid)
+        .collect()
 }
 
 #[cfg(test)]

@@ -41,6 +41,10 @@ impl Binaries {
         &self.all[id.0 as usize]
     }
 
+    pub fn count(&self) -> usize {
+        self.ids.len().max(self.all.len())
+    }
+
     pub fn release_pages(&self) {
         self.all.iter().for_each(|binary| binary.release_pages());
     }

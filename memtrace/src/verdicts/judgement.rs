@@ -78,11 +78,11 @@ pub struct Judgement<'a> {
 }
 
 impl Verdict {
+    pub const NEED_ACTION: [Self; 5] =
+        [Self::Leak, Self::Fragmentation, Self::CopyOnWrite, Self::PoolGrowth, Self::Unexplained];
+
     pub fn needs_action(self) -> bool {
-        matches!(
-            self,
-            Self::Leak | Self::Fragmentation | Self::CopyOnWrite | Self::PoolGrowth | Self::Unexplained
-        )
+        Self::NEED_ACTION.contains(&self)
     }
 }
 

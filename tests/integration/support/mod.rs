@@ -2,6 +2,7 @@
 
 mod cuda;
 mod job;
+mod monitor;
 mod tracer;
 
 use std::io::Write;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 
 pub use self::cuda::{Doubles, python_job, real, trace_cuda_malloc, trace_late_loader};
 pub use self::job::{Job, Program};
+pub use self::monitor::{Monitor, deployed, get, open_folder, recording_of, request};
 pub use self::tracer::{Outcome, Tracer, frames, has_function, report};
 
 pub const STEP_LINES: &str = r"output:^step (\d+)";

@@ -51,6 +51,19 @@ impl GpuBursts {
         }
     }
 
+    pub fn resume(&mut self, past: GpuSampling, now: Moment, lost_events: u64) {
+        self.open.iter_mut().for_each(|open| open.lost_events = lost_events);
+        if past.count > 0 {
+            let record = GpuBurst { number: past.count, start: now, ..GpuBurst::default() };
+            self.open = Some(Open { record, lost_events, ..Open::default() });
+        }
+        (self.past, self.last_governed) = (past, now.seconds);
+    }
+
+    pub fn set_budget(&mut self, budget: f64) {
+        self.governor.iter_mut().for_each(|governor| governor.set_budget(budget));
+    }
+
     pub fn is_on(&self) -> bool {
         self.open.is_some()
     }

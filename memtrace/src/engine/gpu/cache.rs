@@ -22,6 +22,10 @@ impl LiveCache {
         Self { history, totals, lowest_allocated: u64::MAX, floor: None, newcomers }
     }
 
+    pub fn resume(history: Cache, totals: Totals) -> Self {
+        Self { history, totals, ..Self::new() }
+    }
+
     pub fn note_block(&mut self, track: TrackId, bytes: u64) {
         let sum = self.newcomers.entry(track).or_default();
         *sum = sum.saturating_add(bytes);

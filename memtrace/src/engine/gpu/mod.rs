@@ -18,7 +18,7 @@ use super::Engine;
 use crate::blocks::{Block, Owner, TrackId, Tracks};
 use crate::ledger::cards::CardWatch;
 use crate::probes::meter::Meter;
-use crate::series::{DeviceUse, Gpus, Refusal, Survivor};
+use crate::series::{DeviceUse, Gpus, Moment, Observation, Refusal, Survivor};
 use crate::target::Pid;
 
 /// How long a report waits for NVML's first answer.
@@ -29,6 +29,8 @@ pub struct Gpu {
     /// Those that have made a CUDA call, by their index in the watch.
     processes: BTreeMap<usize, GpuProcess>,
     refusals: Refusals,
+    /// From an earlier watch, of the processes that have made no CUDA call in this one.
+    earlier_uses: Vec<DeviceUse>,
     /// From the first such call on.
     cards: Option<CardWatch>,
 }
@@ -36,7 +38,31 @@ pub struct Gpu {
 impl Gpu {
     pub fn new(budget: Option<f64>, meter: Meter) -> Self {
         let bursts = GpuBursts::new(budget, meter.of_gpu_bursts());
-        Self { bursts, processes: BTreeMap::new(), refusals: Refusals::default(), cards: None }
+        Self {
+            bursts,
+            processes: BTreeMap::new(),
+            refusals: Refusals::default(),
+            earlier_uses: Vec::new(),
+            cards: None,
+        }
+    }
+
+    pub fn resume(&mut self, earlier: &Observation, now: Moment) {
+        self.earlier_uses = earlier.gpus.uses.clone();
+        self.bursts.resume(
+            earlier.gpus.sampling.clone().unwrap_or_default(),
+            now,
+            earlier.quality.lost_events,
+        );
+    }
+
+    pub fn names_in_refusal(&self, index: usize) -> bool {
+        self.refusals().flat_map(|it| it.others.iter().chain([&it.holding])).any(|it| it.process == index)
+    }
+
+    pub fn forget(&mut self, index: usize) {
+        self.processes.remove(&index);
+        self.earlier_uses.retain(|it| it.holding.process != index);
     }
 
     pub fn is_in_use(&self) -> bool {
@@ -90,7 +116,11 @@ impl Gpu {
                 holding,
             })
         });
-        Gpus { uses: uses.collect(), sampling: self.bursts.sampling(), refusals: Vec::new() }
+        Gpus {
+            uses: uses.chain(self.earlier_uses.iter().cloned()).collect(),
+            sampling: self.bursts.sampling(),
+            refusals: Vec::new(),
+        }
     }
 }
 
@@ -99,7 +129,8 @@ impl Engine {
     fn enter_gpu_process(&mut self, pid: Pid) -> Option<usize> {
         let traced = self.running.get(&pid)?;
         self.gpu.cards.get_or_insert_with(CardWatch::spawn);
-        self.gpu.processes.entry(traced.index()).or_insert_with(|| GpuProcess::new(traced));
+        let earlier = self.gpu.earlier_uses.extract_if(.., |it| it.holding.process == traced.index());
+        self.gpu.processes.entry(traced.index()).or_insert_with(|| GpuProcess::new(traced, earlier));
         Some(traced.index())
     }
 

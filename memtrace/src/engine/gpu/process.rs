@@ -9,7 +9,7 @@ use super::choices::Choices;
 use crate::blocks::{GpuBlocks, Owner, TrackId, Tracks};
 use crate::engine::traced::Traced;
 use crate::ledger::cards::CardView;
-use crate::series::{Basis, Card, Device, Holder, Holding, Level, MemoryKind, Pool, Totals};
+use crate::series::{Basis, Card, Device, DeviceUse, Holder, Holding, Level, MemoryKind, Pool, Totals};
 
 #[derive(Default)]
 pub struct GpuProcess {
@@ -40,10 +40,12 @@ fn only(mut devices: impl Iterator<Item = Device>) -> Option<Device> {
 }
 
 impl GpuProcess {
-    pub fn new(traced: &Traced) -> Self {
+    pub fn new(traced: &Traced, earlier: impl Iterator<Item = DeviceUse>) -> Self {
+        let caches = earlier
+            .filter_map(|it| Some((it.holding.device?, LiveCache::resume(it.cache?, it.holding.totals?))));
         let cards =
             CardView { pid: traced.target.pid, visible: traced.visible_gpus.clone(), ..CardView::default() };
-        Self { index: traced.index(), cards, ..Self::default() }
+        Self { index: traced.index(), cards, caches: caches.collect(), ..Self::default() }
     }
 
     pub fn track(&mut self, tracks: &mut Tracks, owner: Owner) -> TrackId {

@@ -18,8 +18,8 @@ const MOST_FINDINGS: usize = 50;
 const MOST_BARS: usize = 6;
 
 /// Its floors along the steps.
-pub fn curve(report: &Report, finding: &Finding) -> Vec<(f64, f64)> {
-    let (floors, first) = (&finding.evidence.floors, report.curves.first_step as f64);
+pub fn curve(finding: &Finding) -> Vec<(f64, f64)> {
+    let (floors, first) = (&finding.evidence.floors, finding.evidence.first_step as f64);
     // Each is the floor of a window, and so stands at that window's start.
     let window = (finding.evidence.to_step as f64 - first) / floors.len() as f64;
     let (lowest, highest) =
@@ -107,12 +107,8 @@ fn histogram(title: &str, distribution: &Distribution, describe: fn(f64) -> Stri
 
 fn finding(report: &Report, number: usize, finding: &Finding) -> Result<Markup> {
     let is_estimate = !matches!(finding.evidence.basis, Basis::Blocks | Basis::Ledger);
-    let trace = Trace {
-        name: "floor".into(),
-        colour: Colour::BAD,
-        look: Look::Shaded,
-        points: curve(report, finding),
-    };
+    let trace =
+        Trace { name: "floor".into(), colour: Colour::BAD, look: Look::Shaded, points: curve(finding) };
     let chart = Chart {
         title: format!(
             "What it holds{}, by {}",
@@ -190,6 +186,24 @@ pub fn others(report: &Report) -> Markup {
                 @for it in stacks {
                     h3 { (bytes(it.bytes as f64)) " in " (counted(it.blocks as f64, "block")) ", " (memory(it.place)) }
                     (stack(&it.frames))
+                }
+            }
+        }
+    }
+}
+
+pub fn kills(report: &Report) -> Markup {
+    html! {
+        @for kill in report.oom_kills.iter().rev() {
+            section .refusal {
+                h2 { (badge(Tone::Bad, "OOM kill")) (capitalised(&kill.sentence())) }
+                p { (inert(&kill.explanation())) " " (kill.growth("").unwrap_or_default()) }
+                .scrolls {
+                    table { @for (size, text) in kill.shares() { tr { td .number { (size) } td .wide { (text) } } } }
+                }
+                @for allocation in &kill.last_allocations {
+                    h3 { (kill.last_allocation(allocation)) }
+                    (stack(&allocation.frames))
                 }
             }
         }

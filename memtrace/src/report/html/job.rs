@@ -40,8 +40,8 @@ fn row_of(finding: &Finding) -> Option<Gauge> {
 }
 
 /// What a leak has gained by each of the job's steps.
-fn gains_of(report: &Report, leak: &Finding, steps: &[(f64, f64)]) -> Vec<(f64, f64)> {
-    let curve = curve(report, leak);
+fn gains_of(leak: &Finding, steps: &[(f64, f64)]) -> Vec<(f64, f64)> {
+    let curve = curve(leak);
     let ((_, first), (end, last)) = curve.first().copied().zip(curve.last().copied()).unwrap_or_default();
     // Its curve ends where its last window begins.
     let held = |step: f64| value_at(&curve, step).unwrap_or(last + leak.bytes_per_step * (step - end));
@@ -58,7 +58,7 @@ fn causes(report: &Report) -> Vec<Trace> {
         let mut rest = report.along_steps(floors);
         let its = named.iter().filter(|(leak, _)| row_of(leak) == Some(*gauge));
         let mut its: Vec<Trace> =
-            its.map(|(leak, colour)| trace(leak.title(), *colour, gains_of(report, leak, &rest))).collect();
+            its.map(|(leak, colour)| trace(leak.title(), *colour, gains_of(leak, &rest))).collect();
         for (point, (_, row)) in rest.iter_mut().enumerate() {
             // Pages that were never written are not resident, so leaks can hold more than their row.
             let held: f64 = its.iter().map(|leak| leak.points[point].1).sum();
@@ -81,7 +81,7 @@ fn toward_the_limit(report: &Report) -> Chart {
     let (Some(limit), Some(now)) = (&report.limit, curves.total.last()) else {
         return in_all(report);
     };
-    let Some(left) = limit.seconds_left else { return in_all(report) };
+    let Some(left) = limit.seconds_left.filter(|_| !report.was_killed()) else { return in_all(report) };
     // The limit counts all that shares it with the job.
     let (full, used) = (limit.bytes as f64, limit.used_bytes as f64);
     let past =

@@ -56,6 +56,7 @@ pub fn render(report: &Report) -> Result<String> {
                         @if report.needs_action() { (counted(report.serious().count() as f64, "finding")) " to act on. " }
                         "Watched " (report.watched()) " from " (report.started_at.replace('T', " ").replace('Z', " UTC"))
                         @if report.processes.len() > 1 { ", in " (report.processes.len()) " processes" } ". "
+                        @if let Some(job) = report.job_sentence() { (inert(&job)) " " }
                         (report.scope_sentence().unwrap_or_default())
                     }
                     @if !advice.is_empty() { p .note { (advice) } }
@@ -63,6 +64,7 @@ pub fn render(report: &Report) -> Result<String> {
                 }
                 main {
                     (comparison(report))
+                    (findings::kills(report))
                     (findings::refusals(report))
                     (job::memory(report)?)
                     (job::devices(report)?)
@@ -89,6 +91,9 @@ fn capitalised(text: &str) -> String {
 
 /// Leak or not, which line, and how long the job has.
 fn verdict(report: &Report) -> (Tone, String) {
+    if let Some(kill) = report.oom_kills.last().filter(|_| report.was_killed()) {
+        return (Tone::Bad, format!("Killed for want of memory. {}", kill.explanation()));
+    }
     if let Some(refusal) =
         report.out_of_memory.iter().rfind(|it| !it.granted && report.aftermath(it).is_none())
     {
@@ -106,7 +111,10 @@ fn verdict(report: &Report) -> (Tone, String) {
         Some(site) => format!("{site} leaks {amount}{kind}"),
         None => format!("{} takes {amount}", capitalised(&first.title())),
     };
-    let host = report.limit.iter().filter_map(|limit| Some((limit.seconds_left?, words::limit_name(limit))));
+    let host = report
+        .limit
+        .iter()
+        .filter_map(|limit| Some((limit.seconds_left?, words::limit_name(limit.source, limit.bytes))));
     let devices =
         report.devices.iter().filter_map(|it| Some((it.seconds_left?, words::device_name(it.memory.device))));
     let soonest = host.chain(devices).min_by(|a, b| a.0.expected.total_cmp(&b.0.expected));

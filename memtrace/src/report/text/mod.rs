@@ -1,6 +1,7 @@
 //! The report for a terminal.
 
 mod gpu;
+mod kill;
 mod stack;
 
 use console::Style;
@@ -50,8 +51,10 @@ pub fn render_line(style: Style, text: &str, options: Options) -> String {
 
 pub fn render(report: &Report, options: Options) -> String {
     let mut page = Page { report, options, text: String::new() };
+    report.job_sentence().iter().for_each(|job| page.line(Style::new().dim(), job));
     report.scope_sentence().iter().for_each(|scope| page.line(Style::new().cyan(), scope));
     page.comparison();
+    page.kills();
     page.refusals();
     report.sum_sentence().iter().for_each(|sum| page.line(Style::new().bold(), sum));
     report.headline().into_iter().for_each(|headline| page.say(headline));

@@ -1,12 +1,13 @@
 //! What a report says, in the same sentences in every format.
 
 mod gpu;
+mod kill;
 
 use super::finding::{Distribution, Finding, OtherGrowth, Place, Reason};
 use super::units::{bytes, counted, duration, number};
 use super::{Report, Steps};
 use crate::series::{Basis, Device, Gauge, LimitSource, MemoryKind, Quality};
-use crate::verdicts::{FEWEST_POINTS, FEWEST_SECONDS, FEWEST_STEPS, Forecast, Outlook, Verdict};
+use crate::verdicts::{FEWEST_POINTS, FEWEST_SECONDS, FEWEST_STEPS, Forecast, Verdict};
 
 const NOT_CAUGHT: &str = "Its line was not caught. Watch for longer, or raise --overhead.";
 /// A job without findings whose memory moved by less than this gets no sum.
@@ -75,9 +76,9 @@ pub fn title(verdict: Verdict, site: Option<&str>, place: Place) -> String {
     format!("{}{growth}{site} ({})", label(verdict).to_lowercase(), memory(place))
 }
 
-pub fn limit_name(outlook: &Outlook) -> String {
-    let whose = if outlook.source == LimitSource::Machine { "the machine's" } else { "its cgroup's" };
-    format!("{whose} {}", bytes(outlook.bytes as f64))
+pub fn limit_name(source: LimitSource, limit: u64) -> String {
+    let whose = if source == LimitSource::Machine { "the machine's" } else { "its cgroup's" };
+    format!("{whose} {}", bytes(limit as f64))
 }
 
 pub fn time_left(left: Forecast) -> String {
@@ -182,6 +183,15 @@ impl Report {
         }
     }
 
+    pub(super) fn job_sentence(&self) -> Option<String> {
+        let job = self.job.as_ref()?;
+        let path: Vec<&str> =
+            [&job.namespace, &job.pod, &job.container].into_iter().flatten().map(String::as_str).collect();
+        let name =
+            if path.is_empty() { format!("Job {}", job.id) } else { format!("Container {}", path.join("/")) };
+        Some(format!("{name} of {}.", job.user))
+    }
+
     pub(super) fn scope_sentence(&self) -> Option<String> {
         let scope = self.scope.as_ref()?;
         let steps = scope.steps.map(|(first, last)| format!("{}s {first} to {last}", self.unit()));
@@ -216,13 +226,22 @@ impl Report {
                 None => format!("A verdict needs at least {FEWEST_STEPS} logged steps{needed}"),
             };
             Some((Tone::Doubtful, format!("Too short to tell: watched {watched}. {needs}.")))
-        } else if self.needs_action() || self.limit.as_ref().is_some_and(|limit| limit.crawling) {
+        } else if self.needs_action()
+            || self.was_killed()
+            || self.limit.as_ref().is_some_and(|limit| limit.crawling)
+        {
             None
         } else if self.has_doubts() || self.other_growth.iter().any(|it| it.reason == Reason::Undecided) {
             Some((Tone::Doubtful, format!("No leak proven in {watched}, but see below.")))
         } else {
             Some((Tone::Good, format!("No leak: nothing kept growing in {watched}.")))
         }
+    }
+
+    /// Whether the kernel has killed it in its last moments.
+    pub(super) fn was_killed(&self) -> bool {
+        let has_ended = self.processes.iter().all(|process| process.ended_after_seconds.is_some());
+        has_ended && self.oom_kills.last().is_some_and(|kill| self.seconds - kill.seconds < kill.last_seconds)
     }
 
     /// Whether something may have grown without a trace in the report.
@@ -249,8 +268,8 @@ impl Report {
 
     /// It is `Bad` if the job is crawling.
     pub(super) fn limit_sentence(&self) -> Option<(Tone, String)> {
-        let outlook = self.limit.as_ref()?;
-        let limit = limit_name(outlook);
+        let outlook = self.limit.as_ref().filter(|_| !self.was_killed())?;
+        let limit = limit_name(outlook.source, outlook.bytes);
         if outlook.crawling {
             return Some((
                 Tone::Bad,
