@@ -68,8 +68,7 @@ fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
             .push((format!("PYTHON_{}", version.replace('.', "_")), python::interpreter(shell, version)?));
     }
     programs.push(("PYTHON_CONDA".to_owned(), python::conda_interpreter(shell, "3.10")?));
-    let prometheus =
-        tools::unpacked(shell, "prometheus", || Ok(vec!["prometheus".into(), "promtool".into()]))?;
+    let prometheus = tools::unpacked(shell, "prometheus", || Ok(vec!["prometheus".into()]))?;
     programs.push(("PROMETHEUS".to_owned(), prometheus.join("usr/bin")));
     let downloads = with_frameworks.join().ok().context("the download panicked")??;
     programs.extend(["PYTHON_ML", "PYTHON_READERS", "CUDA"].map(str::to_owned).into_iter().zip(downloads));
