@@ -15,6 +15,7 @@ for folder in dev/shm run var/tmp; do
     mount -t tmpfs -o mode=1777 tmpfs /host/$folder
 done
 mount -t cgroup2 cgroup2 /host/sys/fs/cgroup
+ip link set lo up
 cp /script /busybox /host/run
 echo "guest: booted"
 export TMPDIR=/var/tmp PATH=/usr/sbin:/usr/bin:/sbin:/bin

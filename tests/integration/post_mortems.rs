@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::guest::cgroup;
 use crate::support::*;
 
-const LIMIT: u64 = 64 << 20;
+const LIMIT: u64 = 80 << 20;
 const POD: &str = "6f1b2c3d-0a1b-4c2d-8e3f-123456789abc";
 
 fn monitor_of(cgroup: &Path, state: &Path) -> Monitor {
@@ -58,6 +58,8 @@ fn a_leak_is_foreseen_and_both_it_and_a_spike_get_their_post_mortem() {
 
     let lifetime = (LIMIT - (9 << 20)) as f64 / (12000.0 * 50.0);
     std::thread::sleep(Duration::from_secs_f64(lifetime / 2.0).saturating_sub(began.elapsed()));
+    // On a slow machine it comes later, which leaves less room for an error.
+    wait_until("there is a forecast", || !monitor.samples("memtrace_time_to_limit_seconds").is_empty());
     let (forecasts, halfway) = (monitor.samples("memtrace_time_to_limit_seconds"), Instant::now());
     let labels =
         |labels: &[&str]| labels.iter().map(|it| forecasts[0].labels[*it].clone()).collect::<Vec<_>>();
@@ -83,7 +85,8 @@ fn a_leak_is_foreseen_and_both_it_and_a_spike_get_their_post_mortem() {
     wait_until("the job is killed", || std::fs::read(&members).unwrap().is_empty());
     let ratio = forecasts[0].value / halfway.elapsed().as_secs_f64();
     eprint_in_guest(&format!(
-        "forecast {:.1} s, killed after {:.1} s",
+        "after {:.1} s: forecast {:.1} s, killed after {:.1} s",
+        (halfway - began).as_secs_f64(),
         forecasts[0].value,
         halfway.elapsed().as_secs_f64()
     ));
