@@ -11,10 +11,12 @@
 #include <pycore_interp.h>
 #include <pycore_runtime.h>
 #endif
+#if MINOR >= 11
+#include <pycore_dict.h>
+#include <pycore_frame.h>
+#endif
 #if MINOR >= 14
 #include <pycore_interpframe_structs.h>
-#elif MINOR >= 11
-#include <pycore_frame.h>
 #endif
 
 #define ROW(name, format, value) printf("        " name ": " format ",\n", (size_t)(value))
@@ -105,6 +107,61 @@ static void print_objects(void)
 #endif
 }
 
+#define MEMBER(name, type, field) ROW("    " name, "%zu", offsetof(type, field))
+
+static void print_containers(void)
+{
+    MEMBER("list_items", PyListObject, ob_item);
+    MEMBER("tuple_items", PyTupleObject, ob_item);
+    MEMBER("dict_used", PyDictObject, ma_used);
+    MEMBER("dict_keys", PyDictObject, ma_keys);
+    MEMBER("dict_values", PyDictObject, ma_values);
+#if MINOR >= 11
+    MEMBER("keys_count", PyDictKeysObject, dk_nentries);
+    MEMBER("keys_indices", PyDictKeysObject, dk_indices);
+    MEMBER("values_items", PyDictValues, values);
+#else
+    /* From Objects/dict-common.h, which is not installed. */
+    puts("            keys_count: 32,\n            keys_indices: 40,\n            values_items: 0,");
+#endif
+    MEMBER("set_used", PySetObject, used);
+    MEMBER("set_mask", PySetObject, mask);
+    MEMBER("set_table", PySetObject, table);
+}
+
+static void print_types(void)
+{
+    MEMBER("type_name", PyTypeObject, tp_name);
+    MEMBER("type_bytes", PyTypeObject, tp_basicsize);
+    MEMBER("type_item_bytes", PyTypeObject, tp_itemsize);
+    MEMBER("type_flags", PyTypeObject, tp_flags);
+    MEMBER("type_base", PyTypeObject, tp_base);
+    MEMBER("type_members", PyTypeObject, tp_members);
+    MEMBER("type_dict", PyTypeObject, tp_dict);
+    MEMBER("type_dict_offset", PyTypeObject, tp_dictoffset);
+    MEMBER("type_weak_list_offset", PyTypeObject, tp_weaklistoffset);
+    MEMBER("type_shared_keys", PyHeapTypeObject, ht_cached_keys);
+}
+
+static void print_functions(void)
+{
+    MEMBER("function_code", PyFunctionObject, func_code);
+    MEMBER("function_defaults", PyFunctionObject, func_defaults);
+    MEMBER("function_keyword_defaults", PyFunctionObject, func_kwdefaults);
+    MEMBER("function_closure", PyFunctionObject, func_closure);
+#if MINOR >= 11
+    MEMBER("frame_locals", _PyInterpreterFrame, localsplus);
+    MEMBER("frame_data", PyFrameObject, f_frame);
+    MEMBER("generator_frame", PyGenObject, gi_iframe);
+    ROW("    code_variables", "&[%zu]", offsetof(PyCodeObject, co_localsplusnames));
+#else
+    MEMBER("frame_locals", PyFrameObject, f_localsplus);
+    puts("            frame_data: 0,\n            generator_frame: 0,");
+    printf("            code_variables: &[%zu, %zu, %zu],\n", offsetof(PyCodeObject, co_varnames),
+           offsetof(PyCodeObject, co_cellvars), offsetof(PyCodeObject, co_freevars));
+#endif
+}
+
 int main(void)
 {
     puts("    Layout {");
@@ -113,6 +170,10 @@ int main(void)
     print_frames();
     print_code();
     print_objects();
-    puts("    },");
+    puts("        objects: Objects {");
+    print_types();
+    print_containers();
+    print_functions();
+    puts("        },\n    },");
     return 0;
 }

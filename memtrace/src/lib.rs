@@ -13,6 +13,7 @@ mod elf;
 mod engine;
 mod follow;
 mod governor;
+mod holders;
 mod ledger;
 mod monitor;
 mod probes;

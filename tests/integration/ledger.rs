@@ -129,6 +129,10 @@ fn check_small_objects(python: PathBuf) {
     let [leak] = outcome.with_verdict("leak")[..] else { panic!("not exactly one leak") };
     assert_eq!(leak["site"], format!("small_objects.py:{}", marked_line("small_objects.py", "# leak")));
     assert!(leak["memory"] == "python" && leak["types"][0]["name"] == "int");
+    assert_eq!(
+        leak["held_by"],
+        serde_json::json!(["int", "list of 3000000", "kept, a global of small_objects.py"])
+    );
     assert_near(&leak["types"][0]["count_per_step"], 300.0);
     assert_near(&leak["bytes_per_step"], 300.0 * 48.0);
     outcome.assert_growth_is_explained();

@@ -12,6 +12,7 @@ mod exact;
 mod formats;
 mod frameworks;
 mod guest;
+mod holders;
 mod ledger;
 mod lifecycle;
 mod monitor;

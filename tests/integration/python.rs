@@ -49,26 +49,7 @@ fn check(python: PathBuf) {
     assert_eq!(outcome.quality("incomplete_stacks"), 0.0);
 }
 
-macro_rules! interpreters {
-    ($($test:ident: $python:expr,)*) => {$(
-        #[test]
-        fn $test() {
-            check($python);
-        }
-    )*};
-}
-
-interpreters! {
-    cpython_3_8: provided("PYTHON_3_8"),
-    cpython_3_9: provided("PYTHON_3_9"),
-    cpython_3_10: provided("PYTHON_3_10"),
-    cpython_3_11: provided("PYTHON_3_11"),
-    cpython_3_12: provided("PYTHON_3_12"),
-    cpython_3_13: provided("PYTHON_3_13"),
-    cpython_3_14: provided("PYTHON_3_14"),
-    condas_static_build: provided("PYTHON_CONDA"),
-    the_systems_static_stripped_build: "/usr/bin/python3".into(),
-}
+in_each_interpreter!(check);
 
 #[test]
 fn a_double_of_an_unknown_interpreter_gets_native_stacks_and_a_note() {

@@ -52,6 +52,10 @@ fn check_kept(scratch: &str, torch: &str) {
     let [leak] = serious(&outcome)[..] else { panic!("{}", outcome.stdout) };
     assert_eq!([&leak["verdict"], &leak["site"]], ["leak", &site("# kept")]);
     assert_eq!(leak["device"], 1);
+    assert_eq!(
+        [&leak["held_by"][0], &leak["held_by"][2]],
+        ["c_void_p", "history, a global of gpu_stories.py"]
+    );
     assert_near(&leak["bytes_per_step"], 51_200.0);
     let (leaking, other) = (device(&outcome, 1), device(&outcome, 0));
     let room = 24.0 * GIB - leaking["allocated_bytes"].as_f64().unwrap();

@@ -46,7 +46,7 @@ def healthy(step):
 
 def kept(step):
     decoys(step)
-    history.append(second.allocate(50 * 1024))  # kept
+    history.append(ctypes.c_void_p(second.allocate(50 * 1024)))  # kept
 
 
 def longer_batches(step):

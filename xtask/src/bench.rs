@@ -16,6 +16,10 @@ pub fn soak(shell: &Shell, arguments: &[String]) -> Result<()> {
     run_script(shell, "bench/soak.py", arguments)
 }
 
+pub fn holders(shell: &Shell, arguments: &[String]) -> Result<()> {
+    run_script(shell, "bench/holders.py", arguments)
+}
+
 fn run_script(shell: &Shell, script: &str, arguments: &[String]) -> Result<()> {
     cmd!(shell, "cargo build --release --locked").run()?;
     let memtrace = tools::target_folder(shell).join("release/memtrace");

@@ -48,6 +48,12 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Measure the search for holders in targets of 1 GB
+    #[command(disable_help_flag = true)]
+    BenchHolders {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Run rustfmt, clippy, ruff and mypy, and check that generated files match their sources
     Lint,
     /// Rebuild the committed eBPF object
@@ -65,6 +71,7 @@ fn main() -> Result<()> {
         Task::TestVm { kernel, command, tests } => checks::test_in_guests(&shell, kernel, command, &tests),
         Task::Bench { arguments } => bench::run(&shell, &arguments),
         Task::Soak { arguments } => bench::soak(&shell, &arguments),
+        Task::BenchHolders { arguments } => bench::holders(&shell, &arguments),
         Task::Lint => checks::lint(&shell),
         Task::BuildEbpf => ebpf::Toolchain::fetch(&shell)?.update(),
         Task::PythonLayouts => python_layouts::update(&shell),

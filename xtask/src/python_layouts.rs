@@ -10,7 +10,7 @@ const PREAMBLE: &str = "\
 //! Generated from CPython's headers by `cargo xtask python-layouts`. Do not edit.
 
 use super::layout::Offset::{Fixed, Published};
-use super::layout::{FrameKind, Layout, Offset};
+use super::layout::{FrameKind, Layout, Objects, Offset};
 
 #[rustfmt::skip]
 pub const LAYOUTS: &[Layout<Offset>] = &[

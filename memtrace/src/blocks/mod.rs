@@ -1,6 +1,7 @@
 //! The live blocks of each process, and how much of them each stack holds.
 
 mod gpu;
+mod leads;
 mod ranges;
 mod recent;
 mod survivors;
@@ -12,11 +13,12 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 pub use self::gpu::{BurstEnd, Freed, GpuBlocks};
+pub use self::leads::Leads;
 use self::ranges::Ranges;
 pub use self::recent::RecentGrowth;
 pub use self::survivors::Survivors;
 pub use self::tracks::{Owner, TrackId, Tracks};
-use crate::series::{Bin, Level, MemoryKind, Sample, Series, Sort};
+use crate::series::{Bin, Lead, LeadKind, Level, MemoryKind, Sample, Series, Sort};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
@@ -51,6 +53,10 @@ pub struct Blocks {
     /// What page faults have counted. Only the end of the process takes it back.
     faulted: FxHashMap<TrackId, Level>,
     old_frees: FxHashMap<Sort, (Level, Series)>,
+    /// Some of the pages that each stack has opened for Python's objects.
+    pool_pages: FxHashMap<TrackId, Vec<Lead>>,
+    /// Some of the blocks that were live when the probes came off.
+    left: Leads,
 }
 
 impl Blocks {
@@ -151,6 +157,26 @@ impl Blocks {
         *total = *total + Level::block(bytes);
     }
 
+    pub fn note_pool_page(&mut self, track: TrackId, address: u64, born: f64) {
+        let pages = self.pool_pages.entry(track).or_default();
+        if pages.len() >= leads::MOST_A_TRACK {
+            *pages = pages.iter().copied().step_by(2).collect();
+        }
+        pages.push(Lead { address, bytes: memtrace_ebpf::PAGE, born, kind: LeadKind::Page });
+    }
+
+    /// Looks at up to `most` blocks of each allocator.
+    pub fn add_leads(&self, tracks: &Tracks, most: usize, leads: &mut Leads) {
+        let allocated = [&self.heap, &self.python].into_iter().flat_map(|table| table.iter().take(most));
+        for (address, block) in allocated.chain(self.mapped.by_address().take(most)) {
+            leads.add_block(tracks, *address, block, LeadKind::Live);
+        }
+        for (track, pages) in &self.pool_pages {
+            pages.iter().for_each(|page| leads.add(tracks.owner(*track), *page));
+        }
+        leads.add_all(&self.left);
+    }
+
     pub fn begin_unmap(&mut self, thread: u32, range: Range<u64>, may_be_block: bool) {
         let chunk_bytes =
             if may_be_block { (range.end - range.start).min(u32::MAX.into()) as u32 } else { 0 };
@@ -221,7 +247,10 @@ impl Blocks {
     /// Lets go of the blocks whose releases will not be seen from now on. Their tracks stand still.
     pub fn leave_to_bursts(&mut self, tracks: &mut Tracks) {
         let tables = [&mut self.heap, &mut self.python].map(std::mem::take);
-        tables.iter().flat_map(FxHashMap::values).for_each(|block| tracks.count(block));
+        for (address, block) in tables.iter().flatten() {
+            tracks.count(block);
+            self.left.add_block(tracks, *address, block, LeadKind::Unchecked);
+        }
         self.lent.retain(|_, block| !tracks.owner(block.track).needs_every_call());
         let is_followed = |it: &Unsettled| {
             !matches!(it, Unsettled::Block { memory: MemoryKind::Heap | MemoryKind::Python, .. })
@@ -244,6 +273,7 @@ impl Blocks {
         let tables = [&mut self.heap, &mut self.python].map(std::mem::take);
         tables.into_iter().flat_map(FxHashMap::into_values).for_each(|block| tracks.remove(block));
         self.lent.clear();
+        (self.pool_pages, self.left) = Default::default();
         self.faulted.drain().for_each(|(track, level)| tracks.subtract(track, level));
         self.mapped.cut(&(0..u64::MAX)).commit(tracks);
     }

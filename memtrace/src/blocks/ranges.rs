@@ -32,7 +32,11 @@ impl Ranges {
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = &Block> {
-        self.by_start.values().map(|mapping| &mapping.block)
+        self.by_address().map(|(_, block)| block)
+    }
+
+    pub fn by_address(&self) -> impl Iterator<Item = (&u64, &Block)> {
+        self.by_start.iter().map(|(start, mapping)| (start, &mapping.block))
     }
 
     /// Takes `range` out of the table. The tracks are unchanged until the cut is committed.

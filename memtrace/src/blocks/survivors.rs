@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Owner;
+use super::{Leads, Owner};
 use crate::census::{Fingerprint, Home, Image};
-use crate::series::{Bin, Burst, MemoryKind, Moment, Survivor};
+use crate::series::{Bin, Burst, Lead, LeadKind, MemoryKind, Moment, Survivor};
 
 const MOST_A_BURST: usize = 2048;
 const MOST_KEPT: usize = 50_000;
@@ -155,6 +155,13 @@ impl Survivors {
         self.caught.retain(|(owner, _), _| *owner != process);
         for (_, index) in self.alive.extract_if(|(owner, _), _| *owner == process) {
             self.kept[index].survivor.died = Some(now);
+        }
+    }
+
+    pub fn add_leads(&self, leads: &mut Leads) {
+        for Kept { owner, address, survivor, .. } in self.alive.values().map(|index| &self.kept[*index]) {
+            let (bytes, born) = (survivor.asked_bytes, survivor.born.seconds);
+            leads.add(*owner, Lead { address: *address, bytes, born, kind: LeadKind::Live });
         }
     }
 

@@ -3,14 +3,13 @@
 use memtrace_ebpf::PAGE;
 
 use super::Image;
+use super::glibc::{IS_MAPPED, PREVIOUS_IN_USE};
 
 const MOST_WORDS: usize = 32;
 /// Numbers below this are taken for counters, which change in a block that lives on.
 const COUNTER: u64 = 1 << 12;
 /// From this many words on, one may change.
 const FORGIVING_WORDS: usize = 8;
-const PREVIOUS_IN_USE: u64 = 1;
-const IS_MAPPED: u64 = 2;
 /// What a header and an alignment can add to a request.
 const MOST_SLACK: u64 = 96;
 

@@ -11,10 +11,10 @@ use super::Census;
 use super::region::{Image, Region};
 use crate::series::Bin;
 
-const PREVIOUS_IN_USE: u64 = 1;
-const IS_MAPPED: u64 = 2;
+pub const PREVIOUS_IN_USE: u64 = 1;
+pub const IS_MAPPED: u64 = 2;
 const SMALLEST_CHUNK: u64 = 32;
-const THREAD_ARENA_BYTES: u64 = 64 << 20;
+pub const THREAD_ARENA_BYTES: u64 = 64 << 20;
 /// A full arena ends in two stub chunks.
 const FENCE_BYTES: u64 = 64;
 /// The heap may have grown since its mapping was listed, but then only its last part is affected.
@@ -43,7 +43,7 @@ pub fn mapped_chunk(head: &[u64; 6]) -> Option<u64> {
 }
 
 #[inline]
-fn size_of(header: u64) -> Option<u64> {
+pub fn size_of(header: u64) -> Option<u64> {
     (header & (IS_MAPPED | 8) == 0 && (SMALLEST_CHUNK..1 << 46).contains(&header)).then_some(header & !7)
 }
 
@@ -65,6 +65,9 @@ fn follow<I: Image>(region: &mut Region<I>, mut chunk: u64, end: u64, census: &m
         return chunk;
     };
     loop {
+        if let Some(atlas) = &mut census.atlas {
+            atlas.note_chunk(chunk);
+        }
         let next = chunk + size;
         if next + FENCE_BYTES > end {
             if next > end && end - chunk > MOVING_END_BYTES {

@@ -2,6 +2,7 @@
 //!
 //! The target keeps running, so anything read here may be torn. Only resident pages are ever read.
 
+mod atlas;
 mod fingerprint;
 mod glibc;
 mod pools;
@@ -11,10 +12,12 @@ mod tests;
 mod types;
 
 use std::ops::Range;
+use std::time::Instant;
 
 use memtrace_ebpf::PAGE;
 use rustc_hash::FxHashMap;
 
+pub use self::atlas::{Atlas, Spot};
 pub use self::fingerprint::{Fingerprint, Home};
 pub use self::pools::Pool;
 pub use self::region::Image;
@@ -25,6 +28,7 @@ use crate::series::{Bin, Bins};
 
 /// Stretches of other memory are listed from this length on.
 const LEAST_LISTED_STRETCH: u64 = 4 << 20;
+const ROOM_TO_GROW: u64 = 256 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Area {
@@ -50,6 +54,8 @@ pub struct Census {
     /// The large stretches among `other`, with their resident bytes.
     pub stretches: Vec<(Range<u64>, u64)>,
     pub types: Option<TypeCounts>,
+    /// Only where it is asked for.
+    atlas: Option<Atlas>,
 }
 
 impl Census {
@@ -66,17 +72,44 @@ pub fn take(image: &impl Image, areas: &[(Range<u64>, Area)], count_types: bool)
     let regions: Vec<_> = regions.collect::<Option<_>>()?;
     let mut census = Census::default();
     let mut types = count_types.then(|| TypeReader::new(image));
-    for (mut region, area) in regions {
-        let whole = region.range();
-        match area {
-            Area::MainHeap => glibc::walk(&mut region, whole, &mut census),
-            Area::Anonymous => sort_pages(&mut region, &mut census, types.as_mut()),
-            Area::Data => census.other += region.resident(whole),
-        }
-    }
+    regions.into_iter().for_each(|(region, area)| count(region, area, &mut census, types.as_mut()));
     census.bins[Bin::FOREIGN] = census.other as f64;
     census.types = types.map(TypeReader::finish);
     image.is_alive().then_some(census)
+}
+
+/// `None` if the process has gone or the time is up.
+pub fn chart(image: &impl Image, areas: &[(Range<u64>, Area)], deadline: Instant) -> Option<Atlas> {
+    let mut census = Census { atlas: Some(Atlas::default()), ..Census::default() };
+    for (index, (range, area)) in areas.iter().enumerate() {
+        count(
+            Region::new(image, range.clone()).filter(|_| Instant::now() < deadline)?,
+            *area,
+            &mut census,
+            None,
+        );
+        if let Some(atlas) = census.atlas.as_mut().filter(|_| *area == Area::MainHeap) {
+            let next = areas.get(index + 1).map_or(u64::MAX, |(next, _)| next.start);
+            atlas.heaps.push(range.start..next.min(range.end + ROOM_TO_GROW));
+        }
+    }
+    let mut atlas = census.atlas?;
+    atlas.resident = census.live_heap + census.free_heap + census.other;
+    Some(atlas)
+}
+
+fn count<I: Image>(
+    mut region: Region<I>,
+    area: Area,
+    census: &mut Census,
+    types: Option<&mut TypeReader<I>>,
+) {
+    let whole = region.range();
+    match area {
+        Area::MainHeap => glibc::walk(&mut region, whole, census),
+        Area::Anonymous => sort_pages(&mut region, census, types),
+        Area::Data => census.other += region.resident(whole),
+    }
 }
 
 /// The kernel merges neighbouring mappings, so one region may hold arenas, large chunks and pools.
@@ -90,11 +123,16 @@ fn sort_pages<I: Image>(region: &mut Region<I>, census: &mut Census, mut types: 
             let before = census.free_heap;
             glibc::walk(region, page..page + length, census);
             *census.free_by_arena.entry(head[0]).or_default() += census.free_heap - before;
+            census
+                .atlas
+                .iter_mut()
+                .for_each(|atlas| atlas.heaps.push(page..page + glibc::THREAD_ARENA_BYTES));
             length
         } else if let Some(length) = glibc::mapped_chunk(&head).filter(|length| *length <= room) {
             census.live_heap += region.resident(page..page + length);
             census.bins[Bin::of_chunk(length)] += length as f64;
             census.chunks += 1;
+            census.atlas.iter_mut().for_each(|atlas| atlas.mapped_chunks.push(page..page + length));
             length
         } else if let Some(pool) = Pool::parse(page, &head).filter(|pool| pool.bytes <= room) {
             let resident = region.resident(page..page + pool.bytes);

@@ -6,7 +6,7 @@ use crate::series::PYTHON_CLASSES;
 
 const HEADER_BYTES: u64 = 48;
 /// Up to CPython 3.9, and from 3.10 on.
-const POOL_BYTES: [u64; 2] = [4 << 10, 16 << 10];
+pub const POOL_BYTES: [u64; 2] = [4 << 10, 16 << 10];
 
 pub struct Pool {
     pub address: u64,

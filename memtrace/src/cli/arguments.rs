@@ -81,6 +81,12 @@ pub struct WatchOptions {
     /// Watch only the named processes
     #[arg(long)]
     pub no_children: bool,
+    /// Skip the search for what keeps each leak alive
+    #[arg(long)]
+    pub no_holders: bool,
+    /// The longest that this search may take. A job with tens of gigabytes may need more [default: 8s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true, conflicts_with = "no_holders")]
+    pub holder_time: Option<Duration>,
     /// Also write the report as JSON. With -, it goes to stdout and the text to stderr
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,

@@ -45,6 +45,14 @@ impl Desk for TerminalDesk {
         self.say(Style::new().red(), &format!("{}. {}", kill.sentence(), kill.explanation()));
     }
 
+    fn has_new_leak(&mut self) -> bool {
+        self.bulletin.has_new_leak()
+    }
+
+    fn tell_search(&mut self) {
+        self.say(Style::new(), "the probes are off; looking for what holds the leaks");
+    }
+
     fn take(&mut self, observation: &mut Observation) {
         self.next_write = Instant::now() + RECORD_EVERY;
         if observation.is_finished && self.bulletin.open().next().is_some() {
@@ -81,6 +89,15 @@ impl TerminalDesk {
             let when = duration(now.seconds) + &steps.unwrap_or_default();
             self.say(style, &format!("{} after {when}: {}", event.kind, event.text));
             self.events.push(event);
+        }
+        for text in self
+            .bulletin
+            .new_holds()
+            .iter()
+            .filter(|_| !observation.is_finished)
+            .filter_map(|it| it.hold_text())
+        {
+            self.say(Style::new(), &text);
         }
         let pause = Duration::from_secs_f64(now.seconds / 20.0).clamp(LOOK_EVERY[0], LOOK_EVERY[1]);
         self.next_look = began + pause.max(began.elapsed().div_f64(LOOKING_SHARE));

@@ -19,7 +19,7 @@ use super::output::{self, Outputs};
 use super::status::StatusLine;
 use super::{LEAK_FOUND, WrongUsage, launch, say};
 use crate::engine::{Alarm, Driver, Engine, Settings, Snapshot, Status};
-use crate::follow::{Follower, Heritage};
+use crate::follow::{Follower, Heritage, Searches, TIME_LIMIT};
 use crate::probes::kernel::{self, Kernel};
 use crate::recording::Writer;
 use crate::report::Report;
@@ -54,7 +54,14 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
     let (status_sender, mut statuses) = watch::channel(Status::default());
     let (line_sender, mut lines) = mpsc::unbounded_channel::<String>();
     let desk = TerminalDesk::new(writer, line_sender, output::style(Term::stderr(), &options.view));
-    let follower = Follower::spawn(desk, Heritage::default());
+    // A watch without a limit may end only with its job, when it is too late to search.
+    let is_open_ended = options.steps.is_none() && options.duration.is_none();
+    let searches = Searches {
+        time_limit: options.holder_time.unwrap_or(TIME_LIMIT),
+        for_new_leaks: is_open_ended && !options.no_holders,
+        at_the_end: !options.no_holders,
+    };
+    let follower = Follower::spawn(desk, Heritage::default(), searches);
     // A command's own output shares the terminal, and the line would garble it.
     let status_line = matches!(job, Job::Running(_)).then(|| StatusLine::new(options.steps));
     let mut link =

@@ -64,7 +64,7 @@ impl Binary {
             };
             code.array_windows().enumerate().filter(is_mention).count()
         };
-        self.code_segments.iter().map(in_segment).sum()
+        self.code_segments().map(in_segment).sum()
     }
 
     /// The GOT slot through which `jump` leaves, directly or by a PLT stub.

@@ -5,6 +5,7 @@ pub mod code;
 use std::fs::File;
 use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -26,6 +27,8 @@ pub struct Binary {
     pub is_go: bool,
     /// Whether it names a dynamic loader.
     pub is_dynamic: bool,
+    /// Of all that is loaded.
+    pub addresses: Range<u64>,
     /// The segment that ends with the variables that start as zeroes.
     pub variables: Range<u64>,
     pub eh_frame: Option<Section>,
@@ -33,12 +36,13 @@ pub struct Binary {
     file: File,
     stamp: Option<(u64, SystemTime)>,
     bytes: Arc<Mmap>,
-    code_segments: Vec<Segment>,
+    segments: Vec<Segment>,
 }
 
 struct Segment {
     address: u64,
     offsets: Range<u64>,
+    is_code: bool,
 }
 
 #[derive(Clone)]
@@ -78,18 +82,21 @@ impl Binary {
             Some(Section { address: section.address(), bytes: bytes.clone(), range })
         };
         let headers = elf.elf_program_headers().iter();
-        let code_segments = (headers.clone())
-            .filter(|header| header.p_type(LittleEndian) == object::elf::PT_LOAD)
-            .filter(|header| header.p_flags(LittleEndian) & object::elf::PF_X != 0)
+        let loaded = headers.clone().filter(|header| header.p_type(LittleEndian) == object::elf::PT_LOAD);
+        let starts = loaded.clone().map(|header| header.p_vaddr(LittleEndian));
+        let ends = loaded
+            .clone()
+            .map(|header| header.p_vaddr(LittleEndian).saturating_add(header.p_memsz(LittleEndian)));
+        let segments = (loaded.clone())
             .map(|header| {
                 let (offset, size) = header.file_range(LittleEndian);
                 Segment {
                     address: header.p_vaddr(LittleEndian),
                     offsets: offset..offset.saturating_add(size),
+                    is_code: header.p_flags(LittleEndian) & object::elf::PF_X != 0,
                 }
             })
             .collect();
-        let loaded = headers.clone().filter(|header| header.p_type(LittleEndian) == object::elf::PT_LOAD);
         let data = loaded
             .max_by_key(|header| header.p_memsz(LittleEndian).saturating_sub(header.p_filesz(LittleEndian)));
         let (start, size) =
@@ -104,7 +111,8 @@ impl Binary {
             variables: start..start.saturating_add(size),
             eh_frame: section(".eh_frame"),
             eh_frame_hdr: section(".eh_frame_hdr"),
-            code_segments,
+            addresses: starts.min().unwrap_or(0)..ends.max().unwrap_or(0),
+            segments,
             stamp: stamp(&file),
             file,
             bytes,
@@ -137,6 +145,36 @@ impl Binary {
         found
     }
 
+    /// The name of the variable that includes `address`.
+    pub fn variable_at(&self, address: u64) -> Option<String> {
+        let elf = Elf::parse(&**self.bytes).ok()?;
+        let mut variables =
+            elf.dynamic_symbols().chain(elf.symbols()).filter(|symbol| symbol.kind() == SymbolKind::Data);
+        let variable = variables.find(|symbol| address.wrapping_sub(symbol.address()) < symbol.size());
+        let name = variable.and_then(|symbol| symbol.name().ok()).map(demangle);
+        self.release_pages();
+        name
+    }
+
+    /// Fills `bytes` as the loader fills the addresses from `start` on, before it relocates them.
+    pub fn load(&self, start: u64, bytes: &mut [u8]) {
+        for segment in &self.segments {
+            let (skipped, before) =
+                (start.saturating_sub(segment.address), segment.address.saturating_sub(start));
+            let (first, left) = (
+                segment.offsets.start.saturating_add(skipped),
+                bytes.get_mut(before as usize..).unwrap_or_default(),
+            );
+            let count = left.len().min(segment.offsets.end.saturating_sub(first) as usize);
+            // Unlike the mapping, this fails cleanly if the file has been cut short.
+            let _ = self.file.read_at(&mut left[..count], first);
+        }
+    }
+
+    fn code_segments(&self) -> impl Iterator<Item = &Segment> {
+        self.segments.iter().filter(|segment| segment.is_code)
+    }
+
     /// The function that a GOT slot names, if this binary defines it too.
     fn own_import(&self, slot: u64) -> Option<u64> {
         let elf = Elf::parse(&**self.bytes).ok()?;
@@ -155,15 +193,14 @@ impl Binary {
     /// What the loader added to the file's addresses, given one of its executable mappings.
     pub fn bias(&self, mapped: &Range<u64>, offset: u64) -> Option<u64> {
         let end = offset.saturating_add(mapped.end - mapped.start);
-        let segment =
-            self.code_segments.iter().find(|it| it.offsets.start < end && offset < it.offsets.end)?;
+        let segment = self.code_segments().find(|it| it.offsets.start < end && offset < it.offsets.end)?;
         let address = segment.address.wrapping_sub(segment.offsets.start).wrapping_add(offset);
         Some(mapped.start.wrapping_sub(address))
     }
 
     /// Where the code at `address` lies in the file.
     pub fn file_offset(&self, address: u64) -> Option<u64> {
-        self.code_segments.iter().find_map(|segment| {
+        self.code_segments().find_map(|segment| {
             let offset = address.checked_sub(segment.address)?.checked_add(segment.offsets.start)?;
             segment.offsets.contains(&offset).then_some(offset)
         })
@@ -210,6 +247,16 @@ pub fn demangle(name: &str) -> String {
     let plain = name.split('.').next().filter(|plain| !plain.is_empty()).unwrap_or(name);
     let symbol = plain.starts_with("_Z").then(|| cpp_demangle::Symbol::new(plain).ok()).flatten();
     symbol.and_then(|symbol| symbol.demangle_with_options(&options).ok()).unwrap_or_else(|| plain.to_owned())
+}
+
+pub fn without_templates(name: &str) -> String {
+    let mut depth = 0usize;
+    let outside_brackets = name.chars().filter(|letter| {
+        let before = depth;
+        depth = (depth + usize::from(*letter == '<')).saturating_sub(usize::from(*letter == '>'));
+        before == 0 && depth == 0
+    });
+    outside_brackets.collect()
 }
 
 #[cfg(test)]

@@ -105,6 +105,9 @@ impl Engine {
         if owner.basis == Basis::CopyFaults || image.faulted_pages.insert(page) {
             let track = self.tracks.find(owner);
             process.blocks.fault(&mut self.tracks, track, call.size);
+            if owner.basis == Basis::PoolFaults {
+                process.blocks.note_pool_page(track, page, self.timeline.now().seconds);
+            }
         }
     }
 }

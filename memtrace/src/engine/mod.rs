@@ -7,6 +7,7 @@ mod cost;
 mod gpu;
 mod handle;
 mod kills;
+mod leads;
 mod mappings;
 mod naming;
 mod observe;
@@ -28,6 +29,7 @@ use self::cost::Cost;
 use self::gpu::Gpu;
 use self::kills::Kills;
 pub use self::kills::MOST_KILLS;
+pub use self::leads::Subjects;
 use self::naming::StackKey;
 pub use self::naming::{Alarm, Namer, Snapshot};
 #[cfg(test)]

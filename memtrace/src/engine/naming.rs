@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::Subjects;
 use super::gpu::pool_of;
 use crate::blocks::Owner;
 use crate::elf::demangle;
@@ -54,6 +55,7 @@ pub struct Snapshot {
     pub(super) tracks: BTreeMap<Owner, Vec<Track>>,
     pub(super) refusals: Vec<Refusal<Owner>>,
     pub(super) kills: Vec<Kill<Owner>>,
+    pub subjects: Subjects,
     pub(super) new_stacks: NewStacks,
 }
 
@@ -77,7 +79,7 @@ pub struct Namer {
 
 impl Namer {
     pub fn observation(&mut self, snapshot: Snapshot) -> Observation {
-        let Snapshot { mut observation, tracks, refusals, kills, new_stacks } = snapshot;
+        let Snapshot { mut observation, tracks, refusals, kills, new_stacks, .. } = snapshot;
         self.learn(new_stacks);
         for (owner, tracks) in tracks {
             let (Owner { memory, basis, device, .. }, next_id) = (owner, self.ids.len() as u32);
@@ -89,6 +91,7 @@ impl Namer {
                 device,
                 pool: pool_of(&owner),
                 frames,
+                hold: None,
                 tracks,
             });
         }

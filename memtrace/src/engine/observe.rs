@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::Engine;
 use super::naming::{Alarm, NewStacks, RawStack, Snapshot, StackKey};
 use super::traced::Traced;
-use crate::blocks::Owner;
+use super::{Engine, Subjects};
+use crate::blocks::{Leads, Owner};
 use crate::ledger::Surveyor;
 use crate::probes::links::Links;
 use crate::series::{
@@ -60,7 +60,7 @@ impl Engine {
         self.end_last_gpu_burst(seconds);
         self.switchboard.close_later(self.switchboard.take(|_, _| true));
         self.look_at_survivors(None);
-        let mut links = Links::default();
+        let (leads, mut links) = (self.leads(usize::MAX), Links::default());
         for (pid, process) in std::mem::take(&mut self.running) {
             self.kernel.stop_tracing(pid);
             self.count_live_blocks(&process);
@@ -75,17 +75,22 @@ impl Engine {
         rounds.for_each(|round| self.books.enter(&round));
         self.catalogue.binaries.release_pages();
         self.kills.settle(f64::INFINITY);
-        let mut snapshot = self.snapshot(seconds);
+        let mut snapshot = self.snapshot_with(seconds, leads);
         snapshot.observation.is_finished = true;
         snapshot
     }
 
     pub(super) fn snapshot(&mut self, seconds: f64) -> Snapshot {
+        self.snapshot_with(seconds, self.leads(SAMPLED_BLOCKS.div_ceil(self.running.len().max(1))))
+    }
+
+    fn snapshot_with(&mut self, seconds: f64, (leads, subjects): (Leads, Subjects)) -> Snapshot {
         let clock = self.steps.clock.name(seconds).map(str::to_owned);
         let sampling = (self.bursts.since)
             .map(|since| Sampling { since: since.seconds, bursts: self.bursts.survivors.bursts.clone() });
         let is_exact = sampling.as_ref().is_none_or(|sampling| sampling.came_late(seconds));
-        let (tracks, gpus) = (self.tracks_by_stack(is_exact, seconds), self.gpu.observe(&self.tracks));
+        let (mut tracks, gpus) = (self.tracks_by_stack(is_exact, seconds), self.gpu.observe(&self.tracks));
+        self.hand_out(&leads, &mut tracks);
         let refusals: Vec<_> = self.gpu.refusals().cloned().collect();
         let owners = tracks.iter().map(|(owner, tracks)| (*owner, tracks[0].process));
         let kills = self.kills.settled().to_vec();
@@ -117,7 +122,7 @@ impl Engine {
             clock,
             ..Observation::default()
         };
-        Snapshot { observation, tracks, refusals, kills, new_stacks }
+        Snapshot { observation, tracks, refusals, kills, new_stacks, subjects }
     }
 
     fn all_notes(&self, has_clock: bool) -> Vec<String> {
@@ -148,7 +153,7 @@ impl Engine {
             (is_exact || !owner.needs_every_call()) && !self.gpu.has_missed_frees(id, owner)
         };
         let followed = self.tracks.histories(is_wanted, live).map(|(owner, outstanding, history)| {
-            (owner, Track { process: owner.process as usize, outstanding, history, survivors: Vec::new() })
+            (owner, Track { process: owner.process as usize, outstanding, history, ..Track::default() })
         });
         let mut by_stack: BTreeMap<Owner, Vec<Track>> = BTreeMap::new();
         for (owner, track) in followed.chain(caught) {

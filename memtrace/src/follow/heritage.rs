@@ -61,6 +61,7 @@ impl Heritage {
             stacks.extend((!tracks.is_empty()).then(|| ObservedStack {
                 tracks,
                 frames: stack.frames.clone(),
+                hold: stack.hold.clone(),
                 ..*stack
             }));
         }

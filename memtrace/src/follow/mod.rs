@@ -1,6 +1,7 @@
-//! Follows a watch on a thread of its own: names its stacks, explains its kills, and hands all that to a desk.
+//! Follows a watch on a thread of its own: names its stacks, explains its kills and leaks, and hands all that to a desk.
 
 mod heritage;
+mod seeker;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,6 +10,8 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 pub use self::heritage::Heritage;
+use self::seeker::Seeker;
+pub use self::seeker::{Searches, TIME_LIMIT};
 use crate::engine::{Alarm, Namer, Snapshot};
 use crate::report::{self, Report};
 use crate::series::{Diagnosis, Kill, Observation};
@@ -19,6 +22,10 @@ pub trait Desk: Send + 'static {
     fn next_due(&self) -> Instant;
     fn tell_refusal(&mut self, report: &Report);
     fn tell_kill(&mut self, kill: &Kill);
+    /// Whether its looks have met a leak since it was last asked.
+    fn has_new_leak(&mut self) -> bool;
+    /// The search for holders at the end of a watch begins.
+    fn tell_search(&mut self) {}
     /// The last one is finished.
     fn take(&mut self, observation: &mut Observation);
     /// For a watch that has failed to begin.
@@ -38,13 +45,13 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn spawn(desk: impl Desk, heritage: Heritage) -> Self {
+    pub fn spawn(desk: impl Desk, heritage: Heritage, searches: Searches) -> Self {
         let ((news, inbox), wants_snapshot) = (channel(), Arc::<AtomicBool>::default());
         let wish = wants_snapshot.clone();
         Self {
             news,
             wants_snapshot,
-            thread: std::thread::spawn(move || follow(desk, &heritage, &inbox, &wish)),
+            thread: std::thread::spawn(move || follow(desk, &heritage, searches, &inbox, &wish)),
         }
     }
 
@@ -74,10 +81,11 @@ impl Follower {
 fn follow(
     mut desk: impl Desk,
     heritage: &Heritage,
+    searches: Searches,
     inbox: &Receiver<News>,
     wants_snapshot: &AtomicBool,
 ) -> Option<Observation> {
-    let (mut namer, mut diagnoses) = (Namer::default(), Vec::new());
+    let (mut namer, mut seeker, mut diagnoses) = (Namer::default(), Seeker::default(), Vec::new());
     loop {
         let news =
             inbox.recv_timeout(desk.next_due().saturating_duration_since(Instant::now())).or_else(|_| {
@@ -89,16 +97,26 @@ fn follow(
                 let (refusal, processes) = namer.refusal(*alarm);
                 desk.tell_refusal(&Report::of_refusal(&refusal, &processes));
             }
-            Ok(News::Snapshot(snapshot)) => {
+            Ok(News::Snapshot(mut snapshot)) => {
+                let subjects = std::mem::take(&mut snapshot.subjects);
                 let mut observation = namer.observation(*snapshot);
                 let kills = std::mem::take(&mut observation.kills);
                 heritage.add_stacks(&mut observation);
                 observation.kills = explain(kills, &observation, &mut diagnoses, &mut desk);
                 heritage.add_alarms(&mut observation);
                 let is_last = observation.is_finished;
+                seeker.add_holds(&mut observation);
+                if is_last && searches.at_the_end {
+                    seeker.search(&mut observation, &subjects, searches.time_limit, || desk.tell_search());
+                }
                 desk.take(&mut observation);
                 if is_last {
                     return Some(observation);
+                } else if searches.for_new_leaks
+                    && Seeker::is_within_budget(&observation)
+                    && desk.has_new_leak()
+                {
+                    seeker.search(&mut observation, &subjects, searches.time_limit, || ());
                 }
             }
             Err(_) => {

@@ -7,10 +7,8 @@ use memtrace_ebpf::PAGE;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
 use crate::census::{Area, Image};
-use crate::target::memory::{Memory, PAGES_A_READ};
+use crate::target::memory::{FILE_OR_SHARED, Memory, PAGES_A_READ, PRESENT};
 
-const PRESENT: u64 = 1 << 63;
-const FILE_OR_SHARED: u64 = 1 << 61;
 const FRAME: u64 = (1 << 55) - 1;
 /// A larger mapping is a reservation, such as a sanitiser's, whose page tables would take too long to read.
 const LARGEST_AREA: u64 = 1 << 40;

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+pub use self::image::areas;
 pub use self::pace::Pace;
 use crate::census::{self, Census, Image};
 use crate::series::{Counters, Limit, Moment};
@@ -157,7 +158,7 @@ fn read(memo: &mut Memo, subject: Subject) -> Option<Reading> {
     let with_types = subject.wants_types && memo.rounds_until_types == 0;
     memo.rounds_until_types =
         if with_types { TYPES_EVERY } else { memo.rounds_until_types.saturating_sub(1) };
-    let mut census = census::take(&*subject.memory, &image::areas(&maps, &subject.variables), with_types)?;
+    let mut census = census::take(&*subject.memory, &areas(&maps, &subject.variables), with_types)?;
     log::debug!("pid {}: a census of {} chunks took {:?}", subject.pid, census.chunks, began.elapsed());
     let types = census.types.take();
     (memo.census, memo.reuses) = (Some((census.clone(), counters.anonymous)), 0);

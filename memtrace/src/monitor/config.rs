@@ -61,6 +61,10 @@ struct Options {
     /// Never watch processes whose command line matches. May be repeated
     #[arg(long, value_name = "REGEX")]
     exclude: Option<Vec<Text<Pattern>>>,
+    /// Skip the search for what keeps each leak alive
+    #[arg(long)]
+    #[serde(default)]
+    no_holders: bool,
     /// Look for jobs only in this process and its descendants
     #[arg(long, value_name = "PID", value_parser = parse_pid, conflicts_with = "cgroup")]
     under: Option<Pid>,
@@ -114,6 +118,7 @@ pub struct Config {
     pub max_age: Duration,
     pub max_size: u64,
     pub max_jobs: usize,
+    pub seeks_holders: bool,
     pub rules: Rules,
     pub confinement: Confinement,
 }
@@ -149,6 +154,7 @@ impl Options {
             max_age: self.max_age.or(file.max_age).map_or(Duration::from_hours(14 * 24), |it| it.0.0),
             max_size: self.max_size.or(file.max_size).map_or(2_000_000_000, |it| it.0.0),
             max_jobs: self.max_jobs.or(file.max_jobs).map_or(64, |it| it.0),
+            seeks_holders: !(self.no_holders || file.no_holders),
             rules: Rules {
                 finders: self.find.or(file.find).unwrap_or_else(all_finders),
                 commands: patterns(self.command.or(file.command)),

@@ -89,6 +89,11 @@ impl JobDesk {
         let jobs = self.board.change(|figures| figures.jobs.len().max(1));
         self.board.change_job(&self.key, |figures| figures.prospects = prospects.clone());
         changes.iter().for_each(|change| self.tell_change(change, &prospects, observation));
+        for notice in self.bulletin.new_holds() {
+            let mut fields = json!(notice);
+            fields["recording"] = self.recording();
+            self.log.say(Level::Info, "holder_sought", &notice.hold_text().unwrap_or_default(), fields);
+        }
         let share = if self.bulletin.is_in_doubt() { DOUBTING_SHARE } else { LOOKING_SHARE / jobs as f64 };
         self.next_look = began + self.pause(LOOK_EVERY).max(began.elapsed().div_f64(share));
         report
@@ -183,6 +188,10 @@ impl Desk for JobDesk {
             &format!("{}. {}", kill.sentence(), kill.explanation()),
             fields,
         );
+    }
+
+    fn has_new_leak(&mut self) -> bool {
+        self.bulletin.has_new_leak()
     }
 
     fn take(&mut self, observation: &mut Observation) {

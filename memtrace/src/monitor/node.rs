@@ -154,9 +154,9 @@ impl Node {
 
     fn start(&mut self, found: &Found, allotment: Allotment) {
         self.skipped.remove(&found.key);
-        let (step_source, commons) = (self.config.step_source.clone(), self.commons.clone());
+        let commons = self.commons.clone();
         let branch = self.hub.branch().context("too many watches are still ending");
-        match branch.and_then(|branch| Watch::start(found, branch, step_source, allotment, commons)) {
+        match branch.and_then(|branch| Watch::start(found, branch, &self.config, allotment, commons)) {
             Ok(watch) => _ = self.watches.insert(found.key.clone(), watch),
             Err(error) => self.set_back(&found.key, &error),
         }

@@ -100,7 +100,7 @@ impl Simulation {
         for (owner, outstanding, history) in self.tracks.histories(|_, _| true, std::iter::empty()) {
             let (id, track) = (
                 owner.python.0,
-                Track { process: owner.process as usize, outstanding, history, survivors: Vec::new() },
+                Track { process: owner.process as usize, outstanding, history, ..Track::default() },
             );
             let frames = [Arc::new(Frame::python("main", "/job/train.py", Some(id)))].into();
             match stacks.iter_mut().find(|stack| stack.id == id) {
@@ -112,6 +112,7 @@ impl Simulation {
                     device: None,
                     pool: None,
                     frames,
+                    hold: None,
                     tracks: vec![track],
                 }),
             }

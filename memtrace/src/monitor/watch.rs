@@ -11,13 +11,14 @@ use nix::unistd::{Uid, User};
 use serde_json::json;
 
 use super::board::{Board, JobFigures};
+use super::config::Config;
 use super::desk::JobDesk;
 use super::find::{Found, Key, Member};
 use super::log::{Level, Log};
 use super::state::{Claim, State};
 use crate::clock::StepSource;
 use crate::engine::{Alarm, Allotment, Driver, Engine, Orders, Settings, Snapshot, Status};
-use crate::follow::{Follower, Heritage};
+use crate::follow::{Follower, Heritage, Searches, TIME_LIMIT};
 use crate::probes::hub::Branch;
 use crate::probes::kernel::Kernel;
 use crate::recording;
@@ -51,13 +52,13 @@ impl Watch {
     pub fn start(
         found: &Found,
         (kernel, mut branch): (Kernel, Branch),
-        step_source: StepSource,
+        config: &Config,
         allotment: Allotment,
         commons: Commons,
     ) -> Result<Self> {
         let (orders, inbox) = channel();
         let settings = Settings {
-            step_source,
+            step_source: config.step_source.clone(),
             budget: allotment.budgets.map(|(own, _)| own),
             follow_children: false,
             allow_return_probes: true,
@@ -67,7 +68,9 @@ impl Watch {
             allotment: Some(allotment),
         };
         let (key, job, targets) = (found.key.clone(), found.job.clone(), open(found.members.clone()));
-        let watcher = Watcher { key, commons, inbox };
+        let searches =
+            Searches { time_limit: TIME_LIMIT, for_new_leaks: config.seeks_holders, at_the_end: false };
+        let watcher = Watcher { key, commons, inbox, searches };
         let work = move || watcher.run(job, targets, (kernel, &mut branch), settings);
         let thread = std::thread::Builder::new().name("watch".into()).spawn(work)?;
         Ok(Self { orders: Some(orders), members: found.members.clone(), allotment, thread })
@@ -110,6 +113,7 @@ struct Watcher {
     key: Key,
     commons: Commons,
     inbox: Receiver<Orders>,
+    searches: Searches,
 }
 
 impl Watcher {
@@ -120,7 +124,7 @@ impl Watcher {
         (kernel, branch): (Kernel, &mut Branch),
         settings: Settings,
     ) -> Result<()> {
-        let Self { key, commons: Commons { board, state, log }, inbox } = self;
+        let Self { key, commons: Commons { board, state, log }, inbox, searches } = self;
         if targets.is_empty() {
             return Ok(());
         }
@@ -142,7 +146,7 @@ impl Watcher {
             lost_events = earlier.quality.lost_events;
             Heritage::new(&earlier)
         });
-        let (follower, next_status) = (Follower::spawn(desk, heritage), Instant::now());
+        let (follower, next_status) = (Follower::spawn(desk, heritage, searches), Instant::now());
         let greeting = Some((log, started));
         let mut link =
             Link { key, board, inbox, follower, greeting, next_status, lost_events, is_stopped: false };

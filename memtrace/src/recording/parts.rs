@@ -8,9 +8,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::series::{
-    Basis, Bin, Change, Device, DeviceUse, Frame, Frames, GpuSampling, History, Job, Kill, Ledger, Level,
-    MemoryKind, Moment, Observation, ObservedProcess, ObservedStack, Pool, ProcessLedger, Quality, Refusal,
-    Sampling, Series, Survivor, Timeline, Track,
+    Basis, Bin, Change, Device, DeviceUse, Frame, Frames, GpuSampling, History, Hold, Job, Kill, Ledger,
+    Level, MemoryKind, Moment, Observation, ObservedProcess, ObservedStack, Pool, ProcessLedger, Quality,
+    Refusal, Sampling, Series, Survivor, Timeline, Track,
 };
 
 /// Bounds what a damaged count can make the reader allocate. A watch keeps a quarter as many.
@@ -94,6 +94,8 @@ struct Stack {
     device: Option<Device>,
     pool: Option<Pool>,
     frames: Vec<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    hold: Option<Hold>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -195,10 +197,12 @@ pub fn split(
         let ledger = ledger.processes.get(&(index as usize)).cloned();
         parts.insert(key(Kind::Process, index, 0), Part::of(Process { process, ledger })?);
     }
-    for &ObservedStack { id, memory, basis, device, pool, ref frames, ref tracks } in &observation.stacks {
+    for &ObservedStack { id, memory, basis, device, pool, ref frames, ref tracks, ref hold } in
+        &observation.stacks
+    {
         parts.insert(
             key(Kind::Stack, id, 0),
-            Part::of(Stack { memory, basis, device, pool, frames: ids_of(frames) })?,
+            Part::of(Stack { memory, basis, device, pool, frames: ids_of(frames), hold: hold.clone() })?,
         );
         for (track, position) in tracks.iter().zip(0..) {
             let (kind, part) = Part::of_track(track)?;
@@ -301,7 +305,7 @@ impl Joiner<'_> {
                 self.observation.ledger.processes.extend(ledger.map(|ledger| (index, ledger)));
             }
             Kind::Stack => {
-                let Stack { memory, basis, device, pool, frames } = part.content()?;
+                let Stack { memory, basis, device, pool, frames, hold } = part.content()?;
                 let (id, frames, tracks) = (key.owner, self.frames(&frames)?, Vec::new());
                 self.observation.stacks.push(ObservedStack {
                     id,
@@ -311,11 +315,12 @@ impl Joiner<'_> {
                     pool,
                     frames,
                     tracks,
+                    hold,
                 });
             }
             Kind::Track => {
                 let Followed { process, outstanding, history } = part.content()?;
-                self.add_track(key, Track { process, outstanding, history, survivors: Vec::new() })?;
+                self.add_track(key, Track { process, outstanding, history, ..Track::default() })?;
             }
             Kind::Survivors => {
                 let track = self.survivors(part.content()?)?;

@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use super::Report;
 use super::finding::{Finding, Place, Reason};
-use super::words::{label, title};
-use crate::series::{Event, Frame, Moment};
+use super::words::{hold, label, title};
+use crate::series::{Event, Frame, Hold, Moment};
 use crate::verdicts::{Verdict, site_key};
 
 /// Each look gives chance another try, so a change is told only once this many in a row agree.
@@ -25,6 +25,8 @@ pub struct Notice {
     pub bytes_per_second: f64,
     pub bytes_per_step: f64,
     pub remedy: Option<&'static str>,
+    pub held_by: Option<Vec<String>>,
+    pub hold: Option<Hold>,
     #[serde(skip)]
     frames: Vec<Frame>,
 }
@@ -41,6 +43,16 @@ struct Entry {
     is_open: bool,
     /// The looks in a row that have contradicted `is_open`.
     dissent: u32,
+    /// Its holder has been asked for, and has been told.
+    is_sought: bool,
+    is_hold_told: bool,
+}
+
+impl Entry {
+    fn new(notice: Notice, is_open: bool) -> Self {
+        let has_hold = notice.hold.is_some();
+        Self { notice, is_open, dissent: 0, is_sought: has_hold, is_hold_told: has_hold && is_open }
+    }
 }
 
 impl Change {
@@ -73,12 +85,18 @@ impl Notice {
             bytes_per_second: bytes_per_hour / 3600.0,
             bytes_per_step,
             remedy,
+            held_by: finding.held_by.clone(),
+            hold: finding.hold.clone(),
             frames,
         }
     }
 
     fn title(&self) -> String {
         title(self.verdict, self.site.as_deref(), self.place)
+    }
+
+    pub fn hold_text(&self) -> Option<String> {
+        Some(format!("{}. {}", self.title(), hold::sentence(self.hold.as_ref()?)))
     }
 
     fn is(&self, finding: &Finding) -> bool {
@@ -116,7 +134,7 @@ impl Bulletin {
             last.is_some_and(|event| event.kind == OPENED)
         };
         let told = report.serious().map(|it| Notice::new(it, report)).filter(is_told);
-        Self(told.map(|notice| Entry { notice, is_open: true, dissent: 0 }).collect())
+        Self(told.map(|notice| Entry::new(notice, true)).collect())
     }
 
     pub fn open(&self) -> impl Iterator<Item = &Notice> {
@@ -126,6 +144,26 @@ impl Bulletin {
     pub fn close_all(&mut self, why: &str) -> Vec<Change> {
         let open = self.0.drain(..).filter(|entry| entry.is_open);
         open.map(|entry| Change { is_open: false, notice: entry.notice, detail: why.to_owned() }).collect()
+    }
+
+    /// Says so once for each leak that has a stack.
+    pub fn has_new_leak(&mut self) -> bool {
+        let leaks =
+            self.0.iter_mut().filter(|it| it.notice.verdict == Verdict::Leak && !it.notice.frames.is_empty());
+        leaks
+            .map(|entry| std::mem::replace(&mut entry.is_sought, true))
+            .filter(|was_sought| !was_sought)
+            .count()
+            > 0
+    }
+
+    /// Each open leak once, when its holder has been looked for.
+    pub fn new_holds(&mut self) -> Vec<Notice> {
+        let held = self.0.iter_mut().filter(|entry| entry.is_open && entry.notice.hold.is_some());
+        held.filter_map(|entry| {
+            (!std::mem::replace(&mut entry.is_hold_told, true)).then(|| entry.notice.clone())
+        })
+        .collect()
     }
 
     /// Whether the next look may bring a change.
@@ -141,9 +179,7 @@ impl Bulletin {
         for finding in report.serious() {
             match self.0.iter_mut().find(|entry| entry.notice.is(finding)) {
                 Some(entry) => entry.notice = Notice::new(finding, report),
-                None => {
-                    self.0.push(Entry { notice: Notice::new(finding, report), is_open: false, dissent: 0 })
-                }
+                None => self.0.push(Entry::new(Notice::new(finding, report), false)),
             }
         }
         let mut changes = Vec::new();

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{Report, Scope, fold, job, remedy};
-use crate::series::{Basis, Device, Frame, History, Level, MemoryKind, Observation, Tally};
+use crate::series::{Basis, Device, Frame, History, Hold, Level, MemoryKind, Observation, Tally};
 use crate::verdicts::{Judgement, Outcome, Test, Verdict};
 
 #[derive(Clone, Copy, PartialEq, Serialize, JsonSchema)]
@@ -47,7 +47,10 @@ pub struct Finding {
     pub bytes: u64,
     pub blocks: u64,
     pub stacks: usize,
+    /// From a leaked block to what keeps it alive. Null where that is not known, or nothing does.
     pub held_by: Option<Vec<String>>,
+    /// What the search for that has found. Null if there was none.
+    pub hold: Option<Hold>,
     /// The Python types that grow.
     pub types: Vec<PythonType>,
     pub remedy: Option<&'static str>,
@@ -167,7 +170,8 @@ impl Report {
                     bytes: judgement.last.bytes,
                     blocks: judgement.last.blocks,
                     stacks: judgement.stacks.len(),
-                    held_by: None,
+                    held_by: judgement.hold().and_then(Hold::held_by),
+                    hold: judgement.hold().cloned(),
                     types: (judgement.types.iter().cloned())
                         .map(|(name, count_per_step)| PythonType { name, count_per_step })
                         .collect(),

@@ -3,6 +3,7 @@
 use std::borrow::Borrow;
 use std::sync::Arc;
 
+use crate::elf::without_templates;
 use crate::series::{Frame, Language, Origin};
 use crate::verdicts::{backward_node, leading_frame};
 
@@ -78,13 +79,7 @@ pub fn name(frame: &Frame) -> String {
     if frame.language == Language::Python || function.contains("operator<") || function.starts_with('<') {
         return function.clone();
     }
-    let mut depth = 0usize;
-    let outside_brackets = function.chars().filter(|letter| {
-        let before = depth;
-        depth = (depth + usize::from(*letter == '<')).saturating_sub(usize::from(*letter == '>'));
-        before == 0 && depth == 0
-    });
-    outside_brackets.collect::<String>().replace("(anonymous namespace)::", "").replace("__GI___", "")
+    without_templates(function).replace("(anonymous namespace)::", "").replace("__GI___", "")
 }
 
 fn is_noise(frame: &Frame) -> bool {

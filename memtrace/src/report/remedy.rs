@@ -1,6 +1,6 @@
 //! What to do about a finding, where that is known.
 
-use crate::series::{Frame, Language, MemoryKind};
+use crate::series::{Frame, HoldEnd, Language, MemoryKind};
 use crate::verdicts::{Judgement, Outcome, Verdict};
 
 const ONEDNN: [&str; 3] = ["dnnl::", "dnnl_", "ideep::"];
@@ -24,6 +24,9 @@ fn passes_through(frames: &[std::sync::Arc<Frame>], names: &[&str]) -> bool {
 pub fn remedy(judgement: &Judgement) -> Option<&'static str> {
     let is_graph = |frames: &[_]| passes_through(&frames[..frames.len().min(INNER_FRAMES)], &GRAPH_BUILDERS);
     Some(match judgement.outcome {
+        _ if judgement.hold().is_some_and(|hold| hold.end == HoldEnd::Cycle) => {
+            "Nothing else needs them: cut one link of the cycle when it has served, or make it weak. For a tensor, detach() does."
+        }
         Outcome::Verdict(Verdict::Leak) if passes_through(judgement.frames, &ONEDNN) => {
             "oneDNN keeps code for each shape: pad inputs to a few shapes, or lower ONEDNN_PRIMITIVE_CACHE_CAPACITY."
         }

@@ -5,6 +5,7 @@ mod floors;
 mod frame;
 mod gpu;
 mod history;
+mod hold;
 mod kill;
 mod ledger;
 mod rhythm;
@@ -23,6 +24,7 @@ pub use self::gpu::{
     Cache, Card, Device, DeviceUse, GpuBurst, GpuSampling, Gpus, Holder, Holding, Pool, Refusal, Totals,
 };
 pub use self::history::{History, Tally};
+pub use self::hold::{Hold, HoldEnd, Lead, LeadKind};
 pub use self::kill::{Cause, Diagnosis, Kill, LastBlocks, Share, last_moments};
 pub use self::ledger::{
     Account, Baseline, Counters, Gauge, Ledger, Limit, LimitSource, ProcessLedger, TypeGrowth,
@@ -183,6 +185,8 @@ pub struct ObservedStack {
     pub pool: Option<Pool>,
     pub frames: Frames,
     pub tracks: Vec<Track>,
+    /// Of the leak of which it is a part, once that has been looked for.
+    pub hold: Option<Hold>,
 }
 
 /// The blocks of one stack in one process.
@@ -194,6 +198,7 @@ pub struct Track {
     pub outstanding: Level,
     pub history: History,
     pub survivors: Vec<Survivor>,
+    pub leads: Vec<Lead>,
 }
 
 impl Track {
@@ -207,7 +212,7 @@ impl Track {
                 outstanding = outstanding + Level::block(survivor.asked_bytes);
             }
         }
-        Self { process, outstanding, history, survivors }
+        Self { process, outstanding, history, survivors, leads: Vec::new() }
     }
 }
 

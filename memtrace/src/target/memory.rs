@@ -15,7 +15,10 @@ use super::Pid;
 pub const PAGES_A_READ: u64 = 512;
 /// Larger ranges, such as a runtime's reserved address space, are sampled.
 const MOST_READS_A_RANGE: u64 = 2048;
-const PRESENT_AND_EXCLUSIVE: u64 = 1 << 63 | 1 << 56;
+/// Bits of a `pagemap` entry.
+pub const PRESENT: u64 = 1 << 63;
+pub const FILE_OR_SHARED: u64 = 1 << 61;
+const PRESENT_AND_EXCLUSIVE: u64 = PRESENT | 1 << 56;
 const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
 
 /// Valid until the process calls exec.

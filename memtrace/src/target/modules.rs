@@ -103,3 +103,10 @@ pub fn module_at(modules: &[Module], address: u64) -> Option<&Module> {
     let index = modules.partition_point(|module| module.addresses.end <= address);
     modules.get(index).filter(|module| module.addresses.contains(&address))
 }
+
+/// Like `module_at`, but also for its constants and variables.
+pub fn module_around(modules: &[Module], address: u64) -> Option<&Module> {
+    let index =
+        modules.partition_point(|module| module.binary.addresses.end.wrapping_add(module.bias) <= address);
+    modules.get(index).filter(|module| module.binary.addresses.contains(&address.wrapping_sub(module.bias)))
+}

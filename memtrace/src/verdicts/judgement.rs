@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::axis::Stretch;
 use super::growth::{Growth, Test};
-use crate::series::{Basis, Device, Frame, Level, MemoryKind, Observation, ObservedStack, Track};
+use crate::series::{Basis, Device, Frame, Hold, Level, MemoryKind, Observation, ObservedStack, Track};
 
 /// A process with less than this share of the largest one's has no part in a finding.
 const LEAST_SHARE: f64 = 0.05;
@@ -87,6 +87,12 @@ impl Verdict {
 }
 
 impl Judgement<'_> {
+    /// For a leak whose holder has been looked for.
+    pub fn hold(&self) -> Option<&Hold> {
+        let known = self.stacks.iter().filter_map(|(stack, share)| Some((stack.hold.as_ref()?, share)));
+        known.max_by(|a, b| a.1.total_cmp(b.1)).map(|(hold, _)| hold).filter(|_| self.is_leak())
+    }
+
     pub(super) fn new(outcome: Outcome, memory: MemoryKind, basis: Basis) -> Self {
         Self {
             outcome,

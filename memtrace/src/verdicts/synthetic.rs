@@ -65,11 +65,12 @@ impl Watch {
             device: None,
             pool: None,
             frames: [Arc::new(Frame::python("main", "/job/train.py", Some(line)))].into(),
+            hold: None,
             tracks: vec![Track {
                 process: 0,
                 outstanding: history.series.last(),
                 history,
-                survivors: Vec::new(),
+                ..Track::default()
             }],
         });
         self.observation.stacks.last_mut().unwrap()
@@ -329,9 +330,8 @@ fn a_leak_is_found_after_a_higher_peak_and_after_a_peer_has_ended() {
     let ended = watch.history(1000, |step| if step < 800.0 { 2e4 * step } else { 0.0 });
     watch.add(2, 1000, |step| 2e4 * step).tracks.push(Track {
         process: 1,
-        survivors: Vec::new(),
-        outstanding: Level::default(),
         history: ended,
+        ..Track::default()
     });
     watch.observation.processes.push(ObservedProcess { until: Some(40.0), ..Default::default() });
     assert_eq!(watch.outcomes(), [2, 1].map(|line| (line, Outcome::Verdict(Verdict::Leak))));

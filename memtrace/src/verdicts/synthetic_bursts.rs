@@ -92,6 +92,7 @@ fn outcomes(mut sites: Vec<Site>, rng: &mut ChaCha8Rng) -> Vec<(Option<u32>, Out
             device: None,
             pool: None,
             frames: [Arc::new(Frame::python("main", "/job/train.py", Some(line)))].into(),
+            hold: None,
             tracks: vec![Track { survivors, ..Track::default() }],
         });
     }

@@ -29,6 +29,30 @@ macro_rules! needs_tracing {
     };
 }
 
+/// A test for each version and kind of build, which calls `check` with the interpreter's path.
+macro_rules! in_each_interpreter {
+    ($check:ident) => {
+        in_each_interpreter! {
+            $check,
+            cpython_3_8: provided("PYTHON_3_8"),
+            cpython_3_9: provided("PYTHON_3_9"),
+            cpython_3_10: provided("PYTHON_3_10"),
+            cpython_3_11: provided("PYTHON_3_11"),
+            cpython_3_12: provided("PYTHON_3_12"),
+            cpython_3_13: provided("PYTHON_3_13"),
+            cpython_3_14: provided("PYTHON_3_14"),
+            condas_static_build: provided("PYTHON_CONDA"),
+            the_systems_static_stripped_build: "/usr/bin/python3".into(),
+        }
+    };
+    ($check:ident, $($test:ident: $python:expr,)*) => {$(
+        #[test]
+        fn $test() {
+            $check($python);
+        }
+    )*};
+}
+
 pub fn can_trace() -> bool {
     static DOCTOR: LazyLock<Outcome> = LazyLock::new(|| Outcome::of(memtrace().arg("doctor")));
     if DOCTOR.status != Some(0) {

@@ -39,6 +39,10 @@ impl Tracer {
         if !flags.contains(&"--overhead") {
             command.args(["--overhead", "full"]);
         }
+        // A busy machine must not change what a test finds.
+        if !flags.iter().any(|flag| flag.contains("holder")) {
+            command.args(["--holder-time", "60s"]);
+        }
         let top = flags.iter().skip_while(|flag| **flag != "--top").take(2).map(|word| word.to_string());
         let replay = (!flags.contains(&"--record") && !is_in_guest()).then(|| top.collect());
         if replay.is_some() {

@@ -10,7 +10,8 @@ use rustc_hash::FxHashMap;
 
 use self::physical::Physical;
 pub use self::pooled::{BurstEnd, Pooled};
-use super::{Block, TrackId, Tracks};
+use super::{Block, Leads, TrackId, Tracks};
+use crate::series::LeadKind;
 
 /// Numbers the blocks in the order in which they came.
 type Serial = u64;
@@ -106,6 +107,13 @@ impl GpuBlocks {
     pub fn live(&self) -> impl Iterator<Item = &Block> {
         let followed = self.by_address.values().map(|(block, _)| block).chain(self.physical.blocks());
         followed.chain(self.pooled.blocks())
+    }
+
+    pub fn add_leads(&self, tracks: &Tracks, most: usize, leads: &mut Leads) {
+        for (address, (block, _)) in self.by_address.iter().take(most) {
+            leads.add_block(tracks, *address, block, LeadKind::Live);
+        }
+        self.pooled.add_leads(tracks, most, leads);
     }
 
     /// Frees the blocks that CUDA's calls have made for these tracks.

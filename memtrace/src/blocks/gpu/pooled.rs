@@ -10,8 +10,8 @@ use std::collections::btree_map::Entry;
 use rustc_hash::FxHashMap;
 
 use super::{Freed, Serial};
-use crate::blocks::{Block, Owner, TrackId, Tracks};
-use crate::series::{Basis, Bin, Moment, Pool, Survivor};
+use crate::blocks::{Block, Leads, Owner, TrackId, Tracks};
+use crate::series::{Basis, Bin, Lead, LeadKind, Moment, Pool, Survivor};
 
 type Place = (Pool, u64);
 
@@ -153,6 +153,16 @@ impl Pooled {
 
     pub(super) fn blocks(&self) -> impl Iterator<Item = &Block> {
         self.caught.values().map(|caught| &caught.block)
+    }
+
+    pub(super) fn add_leads(&self, tracks: &Tracks, most: usize, leads: &mut Leads) {
+        for ((_, address), caught) in self.caught.iter().take(most) {
+            leads.add_block(tracks, *address, &caught.block, LeadKind::Live);
+        }
+        for Kept { owner, survivor, .. } in self.alive.values().map(|index| &self.kept[*index]) {
+            let Survivor { address, asked_bytes: bytes, born, .. } = *survivor;
+            leads.add(*owner, Lead { address, bytes, born: born.seconds, kind: LeadKind::Unchecked });
+        }
     }
 
     pub fn survivors(&self) -> impl ExactSizeIterator<Item = (Owner, &Survivor)> {

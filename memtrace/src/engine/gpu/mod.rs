@@ -15,7 +15,7 @@ pub use self::calls::pool_of;
 use self::process::GpuProcess;
 use self::refusals::Refusals;
 use super::Engine;
-use crate::blocks::{Block, Owner, TrackId, Tracks};
+use crate::blocks::{Block, GpuBlocks, Owner, TrackId, Tracks};
 use crate::ledger::cards::CardWatch;
 use crate::probes::meter::Meter;
 use crate::series::{DeviceUse, Gpus, Moment, Observation, Refusal, Survivor};
@@ -92,8 +92,12 @@ impl Gpu {
         self.refusals.records()
     }
 
+    pub fn blocks_of(&self, index: usize) -> Option<&GpuBlocks> {
+        Some(&self.processes.get(&index)?.blocks)
+    }
+
     pub fn live_blocks(&self, index: usize) -> impl Iterator<Item = &Block> {
-        self.processes.get(&index).into_iter().flat_map(|process| process.blocks.live())
+        self.blocks_of(index).into_iter().flat_map(GpuBlocks::live)
     }
 
     /// Whether a track's releases have gone unseen between bursts.

@@ -42,6 +42,7 @@ impl Job {
                 device: None,
                 pool: None,
                 frames,
+                hold: None,
                 tracks,
             }
         };

@@ -1,6 +1,7 @@
 //! What a report says, in the same sentences in every format.
 
 mod gpu;
+pub(super) mod hold;
 mod kill;
 
 use super::finding::{Distribution, Finding, OtherGrowth, Place, Reason};
@@ -324,7 +325,8 @@ impl Report {
             .then(|| format!("Far more in {} than in its peers.", self.names(&finding.odd_pids)));
         let sizes = finding.block_sizes.as_ref().filter(|_| finding.frames.is_empty());
         let sizes = sizes.map(|sizes| format!("What grows: {}.", blocks_of(sizes)));
-        [Some(explanation.to_owned()).filter(|it| !it.is_empty()), sizes, types, odd]
+        let hold = finding.hold.as_ref().map(hold::sentence);
+        [Some(explanation.to_owned()).filter(|it| !it.is_empty()), hold, sizes, types, odd]
             .into_iter()
             .flatten()
             .collect()

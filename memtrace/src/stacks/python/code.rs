@@ -68,23 +68,29 @@ impl CodeReader {
 fn read_code(memory: &Memory, layout: &Layout<u64>, identity: [u64; 4]) -> Option<Code> {
     let [name, file, lines, _] = identity;
     let length = memory.read::<u64>(lines.wrapping_add(layout.bytes_length))?.min(LONGEST_LINE_TABLE);
+    let read = |address, count| memory.read_many(address, count);
     Some(Code {
         identity,
-        function: read_string(memory, layout, name)?.into(),
-        file: read_string(memory, layout, file)?.into(),
+        function: read_string(read, layout, name)?.into(),
+        file: read_string(read, layout, file)?.into(),
         line_table: memory.read_many(lines.wrapping_add(layout.bytes_data), length as usize),
     })
 }
 
-fn read_string(memory: &Memory, layout: &Layout<u64>, address: u64) -> Option<String> {
-    let length = memory.read::<u64>(address.wrapping_add(layout.string_length))?;
-    let state = memory.read::<u8>(address.wrapping_add(layout.string_state))?;
+/// `read` gives up to so many bytes from an address on.
+pub fn read_string(
+    read: impl Fn(u64, usize) -> Vec<u8>,
+    layout: &Layout<u64>,
+    address: u64,
+) -> Option<String> {
+    let length = u64::from_le_bytes(*read(address.wrapping_add(layout.string_length), 8).first_chunk()?);
+    let state = *read(address.wrapping_add(layout.string_state), 1).first()?;
     let (width, is_compact, is_ascii) = (usize::from(state >> 2 & 7), state & 0x20 != 0, state & 0x40 != 0);
     if !is_compact || !matches!(width, 1 | 2 | 4) || length > LONGEST_NAME {
         return None;
     }
     let data = address.wrapping_add(if is_ascii { layout.ascii_data } else { layout.unicode_data });
-    let bytes: Vec<u8> = memory.read_many(data, length as usize * width);
+    let bytes = read(data, length as usize * width);
     let code_points =
         bytes.chunks_exact(width).map(|unit| unit.iter().rfold(0, |sum, byte| sum << 8 | u32::from(*byte)));
     Some(code_points.map(|point| char::from_u32(point).unwrap_or(char::REPLACEMENT_CHARACTER)).collect())

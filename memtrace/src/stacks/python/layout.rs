@@ -17,6 +17,41 @@ pub enum FrameKind {
     ShimFromOwner(u8),
 }
 
+/// The fields through which objects hold each other. Zero where a version has none.
+#[derive(Clone, Copy)]
+pub struct Objects {
+    pub type_name: u64,
+    pub type_bytes: u64,
+    pub type_item_bytes: u64,
+    pub type_flags: u64,
+    pub type_base: u64,
+    pub type_members: u64,
+    pub type_dict: u64,
+    pub type_dict_offset: u64,
+    pub type_weak_list_offset: u64,
+    pub type_shared_keys: u64,
+    pub list_items: u64,
+    pub tuple_items: u64,
+    pub dict_used: u64,
+    pub dict_keys: u64,
+    pub dict_values: u64,
+    pub keys_count: u64,
+    pub keys_indices: u64,
+    pub values_items: u64,
+    pub set_used: u64,
+    pub set_mask: u64,
+    pub set_table: u64,
+    pub function_code: u64,
+    pub function_defaults: u64,
+    pub function_keyword_defaults: u64,
+    pub function_closure: u64,
+    pub frame_locals: u64,
+    pub frame_data: u64,
+    pub generator_frame: u64,
+    /// The tuples that name a frame's variables, in order.
+    pub code_variables: &'static [u64],
+}
+
 macro_rules! layout {
     (offsets: $($offset:ident),*; facts: $($fact:ident: $type:ty),*) => {
         #[derive(Clone, Copy)]
@@ -50,5 +85,6 @@ layout! {
         kind: FrameKind,
         ascii_data: u64,
         unicode_data: u64,
-        free_threaded_flag: Option<u64>
+        free_threaded_flag: Option<u64>,
+        objects: Objects
 }

@@ -13,7 +13,9 @@ use memtrace_ebpf::event::PythonFrame as RawFrame;
 use memtrace_ebpf::settings::PythonWalk;
 
 use self::code::CodeReader;
-use self::layout::{FrameKind, Layout};
+pub use self::code::read_string;
+pub use self::layout::FrameKind;
+use self::layout::Layout;
 pub use self::runtime::{Runtime, Unsupported};
 use crate::target::memory::Memory;
 
@@ -32,24 +34,31 @@ pub struct Place {
     pub line: Option<u32>,
 }
 
+/// Where an interpreter keeps its state, and how that is laid out.
+#[derive(Clone, Copy)]
+pub struct Anatomy {
+    pub runtime: u64,
+    pub layout: Layout<u64>,
+}
+
 /// A running interpreter.
 pub struct Interpreter {
     pub walk: PythonWalk,
-    layout: Layout<u64>,
+    pub anatomy: Anatomy,
     code: CodeReader,
 }
 
 impl Interpreter {
     pub fn minor(&self) -> u8 {
-        self.layout.minor
+        self.anatomy.layout.minor
     }
 
     /// Innermost first, as the probe sends them.
     pub fn frames(&mut self, memory: &Memory, raw: &[RawFrame]) -> Vec<PythonFrame> {
         let mut frames: Vec<PythonFrame> = Vec::with_capacity(raw.len());
         for frame in raw {
-            let kind = frame.kind.to_le_bytes()[self.layout.frame_kind as usize % 8];
-            let is_entry = match self.layout.kind {
+            let kind = frame.kind.to_le_bytes()[self.anatomy.layout.frame_kind as usize % 8];
+            let is_entry = match self.anatomy.layout.kind {
                 FrameKind::AlwaysEntry => true,
                 FrameKind::EntryFlag => kind != 0,
                 FrameKind::ShimFromOwner(first_shim) if kind >= first_shim => {
@@ -60,7 +69,7 @@ impl Interpreter {
                 }
                 FrameKind::ShimFromOwner(_) => false,
             };
-            let place = self.code.place(memory, &self.layout, frame);
+            let place = self.code.place(memory, &self.anatomy.layout, frame);
             // 3.13 runs `__init__` under a frame of its own making, which tracebacks hide too.
             if place.as_ref().is_none_or(|place| &*place.file != "__init__") {
                 frames.push(PythonFrame { place, is_entry });
@@ -68,4 +77,10 @@ impl Interpreter {
         }
         frames
     }
+}
+
+/// Those of the versions that publish no offsets.
+#[cfg(test)]
+pub fn fixed_layouts() -> impl Iterator<Item = Layout<u64>> {
+    layouts::LAYOUTS.iter().filter_map(|layout| layout.resolve(|_| None))
 }

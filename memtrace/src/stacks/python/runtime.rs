@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use memtrace_ebpf::settings::{PythonWalk, WINDOW_WORDS};
 
-use super::Interpreter;
 use super::code::CodeReader;
 use super::layout::Layout;
 use super::layouts::LAYOUTS;
+use super::{Anatomy, Interpreter};
 use crate::elf::Symbols;
 use crate::target::memory::Memory;
 use crate::target::modules::Module;
@@ -103,7 +103,11 @@ impl Runtime {
         }
         Ok(layout.resolve(published).and_then(|layout| {
             let code = CodeReader::new(address_of("PyCode_Type", self.code_type));
-            Some(Interpreter { walk: walk(memory, state, &layout)?, layout, code })
+            Some(Interpreter {
+                walk: walk(memory, state, &layout)?,
+                anatomy: Anatomy { runtime: state, layout },
+                code,
+            })
         }))
     }
 }

@@ -158,6 +158,7 @@ fn watch(seed: u64, steps: u64, mut lines: Vec<(u32, Line)>, reserve: impl Fn(u6
             device: Some(0),
             pool: Some(POOL),
             frames: [Arc::new(Frame::python("main", "/job/train.py", Some(*number)))].into(),
+            hold: None,
             tracks: vec![Track {
                 survivors: survivors.map(|(_, survivor)| *survivor).collect(),
                 ..Track::default()

@@ -1,0 +1,277 @@
+//! Catches a holder that changes with every step, as the head of a chain does.
+//!
+//! By the time a search has come back to the head, the head has moved on. So this goes the other way:
+//! from each pointer that changes, forwards and at once, until it meets what the search has found.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::graph::{Edge, Graph, Home, NodeId, Source};
+use super::python::{Label, Role};
+use super::roots::Root;
+use super::terrain::{Kind, Node};
+
+/// So far may it be from a variable to the first link, and so many blocks may lie around each link.
+const MOST_HOPS: usize = 6;
+const MOST_BLOCKS_A_LINK: usize = 96;
+const MOST_LINKS: usize = 20_000;
+/// Of a large block, only these are followed further. All others may still be goals.
+const MOST_FOLLOWED_WORDS: usize = 64;
+const MOST_WORDS: usize = 1 << 20;
+const MOST_REFERENCES: u64 = 4;
+const LEAST_MOVED_ITEMS: u64 = 4;
+const LOOKS_FOR_CHANGES: usize = 4;
+/// Padding that points to a link by chance does not do so every time.
+const TRIES: usize = 8;
+const MOST_MISSES: usize = 2;
+const PAUSE: Duration = Duration::from_millis(23);
+
+/// What the search has found.
+#[derive(Default)]
+pub struct Goals {
+    /// By their addresses.
+    pub nodes: FxHashMap<u64, NodeId>,
+    /// The kind of a chain's links.
+    pub link: Option<Kind>,
+}
+
+struct Anchor {
+    slot: u64,
+    source: Source,
+    label: Label,
+    misses: usize,
+    way: Option<Way>,
+}
+
+/// Forwards from an anchor. Each node comes with how the one before holds it.
+#[derive(Default)]
+struct Way {
+    nodes: Vec<(Node, Label)>,
+    /// Those that the last node holds.
+    goals: Vec<(NodeId, Label)>,
+}
+
+/// Adds what it finds to the graph, and says whether there was any.
+pub fn catch(graph: &mut Graph, goals: &Goals, deadline: Instant) -> bool {
+    let (mut anchors, moved) = anchors(graph, deadline);
+    let has_moved = moved
+        .into_iter()
+        .filter(|container| Instant::now() < deadline && adopt(graph, goals, container.clone()))
+        .count()
+        > 0;
+    log::debug!("{} pointers change", anchors.len());
+    anchors.retain(|_| !has_moved);
+    let mut passed = FxHashSet::default();
+    for attempt in 0..TRIES {
+        anchors.retain_mut(|anchor| {
+            graph.terrain.pages.forget();
+            let way = (Instant::now() < deadline).then(|| walk(graph, goals, anchor.slot)).flatten();
+            // A link that an earlier way has merely passed is not the head.
+            let way = way.filter(|way| {
+                let is_link = |node: &&Node| goals.link.as_ref() == Some(&node.kind);
+                let known = way.goals.iter().map(|(goal, _)| graph.node(*goal));
+                let mut links = way
+                    .nodes
+                    .iter()
+                    .map(|(node, _)| node)
+                    .chain(known)
+                    .filter(is_link)
+                    .map(|node| node.block.start);
+                let is_head = links.next().is_none_or(|first| !passed.contains(&first));
+                passed.extend(links);
+                is_head
+            });
+            anchor.misses += usize::from(way.is_none());
+            anchor.way = way.or(anchor.way.take());
+            anchor.misses <= MOST_MISSES
+        });
+        if anchors.is_empty() {
+            break;
+        } else if attempt % 2 == 1 {
+            std::thread::sleep(PAUSE);
+        }
+    }
+    let is_caught = has_moved || !anchors.is_empty();
+    for Anchor { mut source, label, way, .. } in anchors {
+        let Some(Way { nodes, goals }) = way else { continue };
+        let mut first_label = Some(label);
+        let mut edge = |from: Source, label| {
+            let cost = if let Source::Root(root) = &from { root.cost() } else { 1 };
+            Edge { from, label: first_label.take().unwrap_or(label), pointer: None, cost }
+        };
+        for (node, label) in nodes {
+            source = Source::Node(graph.add_passing(node, edge(source, label)));
+        }
+        goals.into_iter().for_each(|(goal, label)| graph.add_edge(goal, edge(source.clone(), label)));
+    }
+    is_caught
+}
+
+/// Adds the edges of a container whose items have moved since the scan, and says whether it holds any goal.
+fn adopt(graph: &mut Graph, goals: &Goals, container: Node) -> bool {
+    graph.terrain.pages.forget();
+    let Some(container) =
+        graph.terrain.node_around(container.address()).filter(|now| now.kind == container.kind)
+    else {
+        return false;
+    };
+    let held = goals_among(graph, goals, &container, &pointers_in(graph, &container));
+    let from = Source::Node(graph.add(container));
+    let edges = held
+        .into_iter()
+        .map(|(goal, label)| (goal, Edge { from: from.clone(), label, pointer: None, cost: 1 }));
+    edges.map(|(goal, edge)| graph.add_edge(goal, edge)).count() > 0
+}
+
+fn goals_among(graph: &Graph, goals: &Goals, holder: &Node, pointers: &[(u64, u64)]) -> Vec<(NodeId, Label)> {
+    pointers
+        .iter()
+        .filter_map(|(slot, value)| Some((*goals.nodes.get(value)?, label(graph, holder, *slot)?)))
+        .collect()
+}
+
+/// The slots that change in what stays, and the containers whose items have moved.
+fn anchors(graph: &mut Graph, deadline: Instant) -> (Vec<Anchor>, Vec<Node>) {
+    let (terrain, mut seen) = (graph.terrain, FxHashSet::default());
+    let anchor = |slot, source, label| Anchor { slot, source, label, misses: 0, way: None };
+    let locals =
+        graph.roots.locals().filter(|(_, root)| matches!(root, Root::Local { is_lasting: true, .. }));
+    let (mut anchors, mut moved) = (Vec::new(), Vec::new());
+    let locals: Vec<_> = locals.cloned().collect();
+    for _ in 0..LOOKS_FOR_CHANGES {
+        std::thread::sleep(PAUSE);
+        terrain.pages.forget();
+        for (pointer, root) in
+            locals.iter().filter(|(it, _)| !it.is_still_in(terrain.pages) && seen.insert(it.slot))
+        {
+            anchors.push(anchor(pointer.slot, Source::Root(root.clone()), Label::Field));
+        }
+        let changed: Vec<_> =
+            graph.index.new_pointers(terrain.pages).filter(|it| seen.insert(it.slot)).collect();
+        for pointer in changed.into_iter().take_while(|_| Instant::now() < deadline) {
+            let is_container =
+                |node: &Node| pointer.slot >= node.address() && node.count >= Some(LEAST_MOVED_ITEMS);
+            moved.extend(
+                terrain
+                    .node_around(pointer.slot)
+                    .filter(|node| is_container(node) && seen.insert(node.address())),
+            );
+            let is_object = |node: Node| node.object.is_some() && node.address() == pointer.value;
+            let is_plausible = terrain.python.is_none()
+                || matches!(graph.roots.at(terrain, pointer.slot), Some(Root::Global(_)))
+                || terrain.node_around(pointer.value).is_some_and(is_object);
+            match is_plausible.then(|| graph.home_of(pointer.slot)) {
+                Some(Home::Known(Source::Root(Root::Runtime), _)) => {}
+                // The blocks of a step take each other's addresses, so a plain field is no place to come back to.
+                Some(Home::Known(Source::Node(id), Label::Field))
+                    if terrain.python.is_some()
+                        && graph.node(id).object.as_ref().is_none_or(|it| it.class.role != Role::Cell) => {}
+                Some(Home::Known(source, label)) => anchors.push(anchor(pointer.slot, source, label)),
+                _ => {}
+            }
+        }
+    }
+    (anchors, moved)
+}
+
+fn walk(graph: &Graph, goals: &Goals, slot: u64) -> Option<Way> {
+    let terrain = graph.terrain;
+    let value = terrain.pages.pointer(slot, 0)? & !7;
+    let mut way = Way::default();
+    if let Some(goal) = goals.nodes.get(&value) {
+        return Some(Way { goals: vec![(*goal, Label::Field)], ..way });
+    }
+    way.nodes.push((terrain.node_around(value)?, Label::Field));
+    let mut seen = FxHashSet::default();
+    for _ in 0..MOST_LINKS {
+        let Way { nodes, goals } = to_next_link(graph, goals, way.nodes.last()?.0.clone(), &mut seen)?;
+        way.nodes.extend(nodes);
+        if !goals.is_empty() {
+            return Some(Way { goals, ..way });
+        }
+    }
+    None
+}
+
+/// The shortest way from `start` to goals, or else to a link.
+fn to_next_link(graph: &Graph, goals: &Goals, start: Node, seen: &mut FxHashSet<u64>) -> Option<Way> {
+    // Each with the index of the one that holds it, and the slot there.
+    let mut met: Vec<(Node, usize, u64)> = vec![(start, 0, 0)];
+    let mut queue = VecDeque::from([(0, 0)]);
+    let way_to = |met: &[(Node, usize, u64)], last: usize| {
+        let indices =
+            std::iter::successors(Some(last), |index| Some(met[*index].1)).take_while(|index| *index > 0);
+        let steps = indices.map(|index| {
+            (met[index].0.clone(), label(graph, &met[met[index].1].0, met[index].2).unwrap_or(Label::Field))
+        });
+        let mut nodes: Vec<_> = steps.collect();
+        nodes.reverse();
+        nodes
+    };
+    while let Some((index, hops)) = queue.pop_front() {
+        let holder = met[index].0.clone();
+        let pointers = pointers_in(graph, &holder);
+        let reached = goals_among(graph, goals, &holder, &pointers);
+        if !reached.is_empty() {
+            return Some(Way { nodes: way_to(&met, index), goals: reached });
+        }
+        for (slot, value) in
+            pointers.into_iter().take(MOST_FOLLOWED_WORDS).filter(|(_, value)| seen.insert(*value))
+        {
+            let Some(node) =
+                graph.terrain.node_around(value).filter(|node| is_worth_following(graph, node, value))
+            else {
+                continue;
+            };
+            let is_link = goals.link.as_ref() == Some(&node.kind);
+            if let Some(known) = graph.find(&node).filter(|_| is_link) {
+                return Some(Way {
+                    nodes: way_to(&met, index),
+                    goals: vec![(known, label(graph, &holder, slot)?)],
+                });
+            }
+            met.push((node, index, slot));
+            if is_link {
+                return Some(Way { nodes: way_to(&met, met.len() - 1), goals: Vec::new() });
+            } else if hops < MOST_HOPS && met.len() < MOST_BLOCKS_A_LINK {
+                queue.push_back((met.len() - 1, hops + 1));
+            }
+        }
+    }
+    None
+}
+
+/// Classes, functions, modules and what many share lead to everything.
+fn is_worth_following(graph: &Graph, node: &Node, value: u64) -> bool {
+    let Some((python, object)) = graph.terrain.python.zip(node.object.as_ref()) else {
+        return node.begins_at(value);
+    };
+    node.begins_at(value)
+        && !matches!(object.class.role, Role::Class | Role::Function)
+        && (object.references <= MOST_REFERENCES)
+        && python.module_of(object).is_none()
+}
+
+fn label(graph: &Graph, holder: &Node, slot: u64) -> Option<Label> {
+    graph
+        .terrain
+        .python
+        .zip(holder.object.as_ref())
+        .map_or(Some(Label::Field), |(python, object)| python.label(object, slot))
+}
+
+/// Each with its slot.
+fn pointers_in(graph: &Graph, node: &Node) -> Vec<(u64, u64)> {
+    let ranges = match graph.terrain.python.zip(node.object.as_ref()) {
+        Some((python, object)) => python.words(object),
+        // Tensors hold numbers, and are not worth reading.
+        None => vec![
+            node.block.start..(node.block.end + 8).min(node.block.start + MOST_FOLLOWED_WORDS as u64 * 8),
+        ],
+    };
+    let slots = ranges.into_iter().flat_map(|range| range.step_by(8)).take(MOST_WORDS);
+    let words = slots.map_while(|slot| Some((slot, graph.terrain.pages.word(slot)?)));
+    words.filter(|(_, value)| (1 << 16..1 << 47).contains(value) && value.is_multiple_of(8)).collect()
+}

@@ -1,0 +1,161 @@
+"""Leaks in many ways at once. Each function that begins with `to_` leaks a block a step."""
+
+import collections
+import ctypes
+import gc
+import itertools
+import sys
+import threading
+import time
+import weakref
+
+SECRET = "patient_smith"
+in_global = []
+by_key = {SECRET: {}}
+
+
+class Log:
+    shared = []  # noqa: RUF012
+
+    def __init__(self):
+        self.title = SECRET
+        self.rows = []
+        self.queue = collections.deque()
+        self.recent = collections.deque(maxlen=250)
+        self.seen = weakref.WeakSet()
+
+
+class Slotted:
+    __slots__ = ("members", "size")
+
+
+class Record:
+    def __init__(self, payload, other=None):
+        self.payload = payload
+        self.other = other
+
+
+def to_local(kept):
+    kept.append(bytearray(2001))
+
+
+def to_global():
+    in_global.append(bytearray(2002))
+
+
+def to_attribute(log):
+    log.rows.append(bytearray(2003))
+
+
+def to_dict_value(step):
+    by_key[SECRET][f"{SECRET}{step}"] = bytearray(2004)
+
+
+def make_closure():
+    memo = []
+
+    def to_closure():
+        memo.append(bytearray(2005))
+
+    return to_closure
+
+
+def to_class():
+    Log.shared.append(bytearray(2006))
+
+
+def to_deque(log):
+    record = Record(bytearray(2007), log)
+    log.recent.append(record)
+    log.seen.add(record)
+    log.queue.append(record)
+
+
+def to_set(slotted):
+    slotted.members.add(Record(bytearray(2008)))
+
+
+def to_default(cache=[]):  # noqa: B006
+    cache.append(bytearray(2009))
+
+
+def to_generator():
+    batches = []
+    while True:
+        batches.append(bytearray(2010))
+        yield
+
+
+def to_thread():
+    inbox = []
+    while True:
+        inbox.append(bytearray(2011))
+        time.sleep(0.005)
+
+
+def to_traceback():
+    batch = bytearray(2012)
+    raise ValueError(len(batch))
+
+
+def catch(errors):
+    try:
+        to_traceback()
+    except ValueError as error:
+        errors.append(error)
+
+
+def to_chain(head):
+    return Record(bytearray(2013), head)
+
+
+def to_rebuilt_list(log):
+    log.rebuilt = [*log.rebuilt, bytearray(2014)]
+
+
+def to_cycle():
+    first = Record(bytearray(2015))
+    first.other = Record(None, first)
+
+
+def to_nowhere():
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(bytearray(2016)))
+
+
+def to_three_lists(lists, step):
+    lists[step % 3].append(bytearray(2017))
+
+
+def main(way):
+    gc.disable()
+    kept, errors, first, second, third = [], [], [], [], []
+    log, slotted, remember, batches, head = Log(), Slotted(), make_closure(), to_generator(), None
+    slotted.members, log.rebuilt = set(), []
+    print("ready", flush=True)
+    sys.stdin.readline()
+    if way == "named":
+        threading.Thread(target=to_thread, daemon=True).start()
+    for step in itertools.count():
+        if way == "named":
+            to_local(kept)
+            to_global()
+            to_attribute(log)
+            to_dict_value(step)
+            remember()
+            to_class()
+            to_deque(log)
+            to_set(slotted)
+            to_default()
+            next(batches)
+        else:
+            catch(errors)
+            head = to_chain(head)
+            to_rebuilt_list(log)
+            to_cycle()
+            to_nowhere()
+            to_three_lists((first, second, third), step)
+        print("step", step, flush=True)
+        time.sleep(0.005)
+
+
+main(sys.argv[1])
