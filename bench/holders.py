@@ -27,8 +27,8 @@ def kilobytes(path: str, field: str) -> int:
 def footprint(pid: int) -> tuple[int, int]:
     """Its resident and its private bytes."""
     rollup = f"/proc/{pid}/smaps_rollup"
-    private = kilobytes(rollup, "Private_Dirty") + kilobytes(rollup, "Private_Clean")
-    return kilobytes(rollup, "Rss") * 1024, private * 1024
+    # A library's clean pages turn private whenever the last other process that maps them ends.
+    return kilobytes(rollup, "Rss") * 1024, kilobytes(rollup, "Private_Dirty") * 1024
 
 
 def measure(memtrace: str, ballast: str, report: Path) -> bool:

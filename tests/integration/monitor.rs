@@ -33,6 +33,7 @@ fn a_leak_is_logged_served_and_recorded_for_its_owner_and_outlasts_a_restart() {
     let mut monitor = start();
     let opened = monitor.wait_for_one("finding_opened", |line| line["verdict"] == "leak");
     assert!(opened["site"] == site && opened["memory"] == "heap" && opened["job"]["user"] == "nobody");
+    assert_eq!(monitor.wait_for("holder_sought")["hold"]["end"], "nothing");
     assert!(opened["seconds_left"].as_f64().unwrap() > 0.0);
     let leak = &monitor.samples("memtrace_leak_bytes_per_second")[0];
     assert_eq!(

@@ -13,7 +13,7 @@ const LIMIT: u64 = 80 << 20;
 const POD: &str = "6f1b2c3d-0a1b-4c2d-8e3f-123456789abc";
 
 fn monitor_of(cgroup: &Path, state: &Path) -> Monitor {
-    let flags = ["monitor", "--step-on", STEP_LINES, "--overhead", "10%", "--cgroup"];
+    let flags = ["monitor", "--step-on", STEP_LINES, "--overhead", "10%", "--no-holders", "--cgroup"];
     Monitor::start(memtrace().args(flags).arg(cgroup).arg("--state-dir").arg(state))
 }
 

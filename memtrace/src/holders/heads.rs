@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::changes::{Changes, PAUSE};
 use super::graph::{Edge, Graph, Home, NodeId, Source};
 use super::python::{Label, Role};
 use super::roots::Root;
@@ -22,11 +23,12 @@ const MOST_FOLLOWED_WORDS: usize = 64;
 const MOST_WORDS: usize = 1 << 20;
 const MOST_REFERENCES: u64 = 4;
 const LEAST_MOVED_ITEMS: u64 = 4;
-const LOOKS_FOR_CHANGES: usize = 4;
+/// A pointer may take turns between two values, and so look the same at half of them.
+const LOOKS_FOR_CHANGES: usize = 3;
 /// Padding that points to a link by chance does not do so every time.
 const TRIES: usize = 8;
 const MOST_MISSES: usize = 2;
-const PAUSE: Duration = Duration::from_millis(23);
+const LONGEST_WAIT: Duration = Duration::from_secs(4);
 
 /// What the search has found.
 #[derive(Default)]
@@ -42,6 +44,7 @@ struct Anchor {
     source: Source,
     label: Label,
     misses: usize,
+    is_confirmed: bool,
     way: Option<Way>,
 }
 
@@ -54,20 +57,42 @@ struct Way {
 }
 
 /// Adds what it finds to the graph, and says whether there was any.
-pub fn catch(graph: &mut Graph, goals: &Goals, deadline: Instant) -> bool {
-    let (mut anchors, moved) = anchors(graph, deadline);
-    let has_moved = moved
-        .into_iter()
-        .filter(|container| Instant::now() < deadline && adopt(graph, goals, container.clone()))
-        .count()
-        > 0;
-    log::debug!("{} pointers change", anchors.len());
-    anchors.retain(|_| !has_moved);
+pub fn catch(graph: &mut Graph, goals: &Goals, changes: &mut Changes, deadline: Instant) -> bool {
+    let (mut seen, mut caught) = (FxHashSet::default(), Vec::new());
+    // Only a chain is sure to have a head, so that it is worth waiting for the next steps.
+    let patience = deadline.min(Instant::now() + LONGEST_WAIT);
+    loop {
+        if goals.link.is_some() || changes.looks < LOOKS_FOR_CHANGES {
+            changes.look(graph.index, graph.terrain.pages, deadline);
+        }
+        let (anchors, moved) = anchors(graph, changes, &mut seen, deadline);
+        log::debug!("{} pointers change", anchors.len());
+        if moved.into_iter().filter(|it| Instant::now() < deadline && adopt(graph, goals, it)).count() > 0 {
+            return true;
+        }
+        // A stale pointer may have been seen to change before the real one, which then refutes it.
+        let had_some = !caught.is_empty();
+        caught.extend(anchors);
+        caught = confirmed(graph, goals, caught, deadline);
+        let may_show_more = goals.link.is_some() || changes.looks < LOOKS_FOR_CHANGES;
+        if (had_some && !caught.is_empty()) || !may_show_more || Instant::now() >= patience {
+            break;
+        }
+    }
+    caught.into_iter().map(|anchor| add_way(graph, anchor)).count() > 0
+}
+
+/// Keeps the anchors that lead to the goals time after time.
+fn confirmed(graph: &Graph, goals: &Goals, mut anchors: Vec<Anchor>, deadline: Instant) -> Vec<Anchor> {
+    anchors.iter_mut().for_each(|anchor| anchor.misses = 0);
     let mut passed = FxHashSet::default();
     for attempt in 0..TRIES {
         anchors.retain_mut(|anchor| {
             graph.terrain.pages.forget();
-            let way = (Instant::now() < deadline).then(|| walk(graph, goals, anchor.slot)).flatten();
+            if Instant::now() >= deadline {
+                return anchor.is_confirmed;
+            }
+            let way = walk(graph, goals, anchor.slot);
             // A link that an earlier way has merely passed is not the head.
             let way = way.filter(|way| {
                 let is_link = |node: &&Node| goals.link.as_ref() == Some(&node.kind);
@@ -85,6 +110,7 @@ pub fn catch(graph: &mut Graph, goals: &Goals, deadline: Instant) -> bool {
             });
             anchor.misses += usize::from(way.is_none());
             anchor.way = way.or(anchor.way.take());
+            anchor.is_confirmed |= attempt + 1 == TRIES;
             anchor.misses <= MOST_MISSES
         });
         if anchors.is_empty() {
@@ -93,24 +119,23 @@ pub fn catch(graph: &mut Graph, goals: &Goals, deadline: Instant) -> bool {
             std::thread::sleep(PAUSE);
         }
     }
-    let is_caught = has_moved || !anchors.is_empty();
-    for Anchor { mut source, label, way, .. } in anchors {
-        let Some(Way { nodes, goals }) = way else { continue };
-        let mut first_label = Some(label);
-        let mut edge = |from: Source, label| {
-            let cost = if let Source::Root(root) = &from { root.cost() } else { 1 };
-            Edge { from, label: first_label.take().unwrap_or(label), pointer: None, cost }
-        };
-        for (node, label) in nodes {
-            source = Source::Node(graph.add_passing(node, edge(source, label)));
-        }
-        goals.into_iter().for_each(|(goal, label)| graph.add_edge(goal, edge(source.clone(), label)));
+    anchors
+}
+
+fn add_way(graph: &mut Graph, Anchor { mut source, label, way, .. }: Anchor) {
+    let (Way { nodes, goals }, mut first_label) = (way.unwrap_or_default(), Some(label));
+    let mut edge = |from: Source, label| {
+        let cost = if let Source::Root(root) = &from { root.cost() } else { 1 };
+        Edge { from, label: first_label.take().unwrap_or(label), pointer: None, cost }
+    };
+    for (node, label) in nodes {
+        source = Source::Node(graph.add_passing(node, edge(source, label)));
     }
-    is_caught
+    goals.into_iter().for_each(|(goal, label)| graph.add_edge(goal, edge(source.clone(), label)));
 }
 
 /// Adds the edges of a container whose items have moved since the scan, and says whether it holds any goal.
-fn adopt(graph: &mut Graph, goals: &Goals, container: Node) -> bool {
+fn adopt(graph: &mut Graph, goals: &Goals, container: &Node) -> bool {
     graph.terrain.pages.forget();
     let Some(container) =
         graph.terrain.node_around(container.address()).filter(|now| now.kind == container.kind)
@@ -132,45 +157,39 @@ fn goals_among(graph: &Graph, goals: &Goals, holder: &Node, pointers: &[(u64, u6
         .collect()
 }
 
-/// The slots that change in what stays, and the containers whose items have moved.
-fn anchors(graph: &mut Graph, deadline: Instant) -> (Vec<Anchor>, Vec<Node>) {
-    let (terrain, mut seen) = (graph.terrain, FxHashSet::default());
-    let anchor = |slot, source, label| Anchor { slot, source, label, misses: 0, way: None };
-    let locals =
-        graph.roots.locals().filter(|(_, root)| matches!(root, Root::Local { is_lasting: true, .. }));
-    let (mut anchors, mut moved) = (Vec::new(), Vec::new());
-    let locals: Vec<_> = locals.cloned().collect();
-    for _ in 0..LOOKS_FOR_CHANGES {
-        std::thread::sleep(PAUSE);
-        terrain.pages.forget();
-        for (pointer, root) in
-            locals.iter().filter(|(it, _)| !it.is_still_in(terrain.pages) && seen.insert(it.slot))
-        {
-            anchors.push(anchor(pointer.slot, Source::Root(root.clone()), Label::Field));
-        }
-        let changed: Vec<_> =
-            graph.index.new_pointers(terrain.pages).filter(|it| seen.insert(it.slot)).collect();
-        for pointer in changed.into_iter().take_while(|_| Instant::now() < deadline) {
-            let is_container =
-                |node: &Node| pointer.slot >= node.address() && node.count >= Some(LEAST_MOVED_ITEMS);
-            moved.extend(
-                terrain
-                    .node_around(pointer.slot)
-                    .filter(|node| is_container(node) && seen.insert(node.address())),
-            );
-            let is_object = |node: Node| node.object.is_some() && node.address() == pointer.value;
-            let is_plausible = terrain.python.is_none()
-                || matches!(graph.roots.at(terrain, pointer.slot), Some(Root::Global(_)))
-                || terrain.node_around(pointer.value).is_some_and(is_object);
-            match is_plausible.then(|| graph.home_of(pointer.slot)) {
-                Some(Home::Known(Source::Root(Root::Runtime), _)) => {}
-                // The blocks of a step take each other's addresses, so a plain field is no place to come back to.
-                Some(Home::Known(Source::Node(id), Label::Field))
-                    if terrain.python.is_some()
-                        && graph.node(id).object.as_ref().is_none_or(|it| it.class.role != Role::Cell) => {}
-                Some(Home::Known(source, label)) => anchors.push(anchor(pointer.slot, source, label)),
-                _ => {}
-            }
+/// The slots that change in what stays, and the containers whose items have moved. None that has been `seen`.
+fn anchors(
+    graph: &mut Graph,
+    changes: &Changes,
+    seen: &mut FxHashSet<u64>,
+    deadline: Instant,
+) -> (Vec<Anchor>, Vec<Node>) {
+    let (terrain, mut moved) = (graph.terrain, Vec::new());
+    terrain.pages.forget();
+    let anchor =
+        |slot, source, label| Anchor { slot, source, label, misses: 0, is_confirmed: false, way: None };
+    let locals = graph.roots.locals().filter(|(pointer, root)| {
+        let has_changed = changes.slots.contains(&pointer.slot) || !pointer.is_still_in(terrain.pages);
+        matches!(root, Root::Local { is_lasting: true, .. }) && has_changed && seen.insert(pointer.slot)
+    });
+    let mut anchors: Vec<_> =
+        locals.map(|(it, root)| anchor(it.slot, Source::Root(root.clone()), Label::Field)).collect();
+    for slot in changes.slots.iter().copied().take_while(|_| Instant::now() < deadline) {
+        let Some(value) = terrain.pages.pointer(slot, 0).filter(|_| seen.insert(slot)) else { continue };
+        let is_container = |node: &Node| slot >= node.address() && node.count >= Some(LEAST_MOVED_ITEMS);
+        moved.extend(
+            terrain.node_around(slot).filter(|node| is_container(node) && seen.insert(node.address())),
+        );
+        let is_plausible = terrain.python.is_none_or(|python| python.block_of(value).is_some())
+            || matches!(graph.roots.at(terrain, slot), Some(Root::Global(_)));
+        match is_plausible.then(|| graph.home_of(slot)) {
+            Some(Home::Known(Source::Root(Root::Runtime), _)) => {}
+            // The blocks of a step take each other's addresses, so a plain field is no place to come back to.
+            Some(Home::Known(Source::Node(id), Label::Field))
+                if terrain.python.is_some()
+                    && graph.node(id).object.as_ref().is_none_or(|it| it.class.role != Role::Cell) => {}
+            Some(Home::Known(source, label)) => anchors.push(anchor(slot, source, label)),
+            _ => {}
         }
     }
     (anchors, moved)

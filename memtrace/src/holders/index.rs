@@ -8,10 +8,9 @@ use std::time::Instant;
 use memtrace_ebpf::PAGE;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::pages::{PAGE_WORDS, Page, Pages};
+use super::pages::{PAGE_WORDS, Page, Pages, read_pages};
 use crate::census::{Area, Atlas, Image};
 
-const WINDOW_PAGES: usize = 32;
 const BUCKET_BITS: u32 = 16;
 /// An entry is a source's number, and this many more bits of its target's hash.
 const CHECK_BITS: u32 = 9;
@@ -23,8 +22,8 @@ const MANY_TARGETS: usize = 48;
 const MOST_BYTES_READ_WHOLE: u64 = 3 << 30;
 const GRANULE_BITS: u32 = 21;
 const GRANULES: usize = 1 << 22;
+const RECENT_PAIRS: usize = 1024;
 const MOST_SIGHTINGS: usize = 16;
-const MOST_COPIES: usize = 4096;
 /// Pointers further into a large block are not looked for.
 const MOST_PAGES_A_BLOCK: usize = 16_384;
 const MOST_CACHED_POINTERS: usize = 1 << 19;
@@ -46,6 +45,7 @@ impl Pointer {
 }
 
 /// Tells pointers from numbers, by whether anything is mapped near their value.
+#[derive(Clone)]
 struct Granules(Vec<u64>);
 
 impl Granules {
@@ -59,6 +59,13 @@ impl Granules {
         Self(bits)
     }
 
+    /// Whether a page holds only numbers. An empty stretch of a hash table says nothing of the rest.
+    fn are_absent_from(&self, image: &impl Image, address: u64) -> bool {
+        let mut page = [0; PAGE_WORDS];
+        image.read_words(address, &mut page);
+        page.iter().any(|word| *word != 0) && !page.iter().any(|word| self.hold(*word))
+    }
+
     #[inline]
     fn hold(&self, word: u64) -> bool {
         let granule = (word >> GRANULE_BITS) as usize % GRANULES;
@@ -66,25 +73,15 @@ impl Granules {
     }
 }
 
-/// A page that holds pointers.
-#[derive(Clone, Copy)]
-pub struct Source {
-    page: u64,
-    pointers_hash: u32,
-    has_changed: bool,
-}
-
 pub struct Index {
-    /// In the order of their addresses.
-    sources: Vec<Source>,
+    /// The pages that hold pointers, in order, each with a hash of them.
+    pub sources: Vec<(u64, u32)>,
     buckets: Vec<Vec<u32>>,
     entries: usize,
     /// Whether every pointer of the process is in it.
     pub is_complete: bool,
     /// The slots that pointed to each watched address.
     sightings: FxHashMap<u64, Vec<u64>>,
-    /// Of the pages whose pointers differ from an earlier scan's.
-    copies: Vec<(u64, Box<Page>)>,
     granules: Granules,
     by_target: RefCell<(FxHashMap<u64, Rc<[Pointer]>>, usize)>,
     deadline: Instant,
@@ -97,8 +94,11 @@ pub struct Scan<'a> {
     pub wanted: &'a [Range<u64>],
     /// Those to which nothing seemed to point after an earlier scan.
     pub watched: &'a [u64],
-    pub earlier: &'a [Source],
     pub deadline: Instant,
+}
+
+fn add_to_hash(hash: u32, pointer: u64) -> u32 {
+    hash.wrapping_mul(31).wrapping_add((pointer >> 3) as u32)
 }
 
 /// A bucket, and the check bits.
@@ -117,64 +117,45 @@ impl Index {
             entries: 0,
             is_complete: true,
             sightings: scan.watched.iter().map(|address| (*address, Vec::new())).collect(),
-            copies: Vec::new(),
             granules: Granules::of(allocated.chain(scan.wanted)),
             by_target: RefCell::default(),
             deadline: scan.deadline,
         };
         let wanted = scan.wanted.iter().map(|block| block.start / PAGE).collect();
         let watched = scan.watched.iter().map(|address| address / PAGE).collect();
-        let mut scanner = Scanner { scan, wanted, watched, seen: vec![(0, 0); 1024], targets: Vec::new() };
-        let mut words = vec![0; WINDOW_PAGES * PAGE_WORDS];
+        let mut scanner = Scanner { wanted, watched, seen: vec![(0, 0); RECENT_PAIRS], targets: Vec::new() };
+        let (granules, mut is_whole) = (index.granules.clone(), true);
         for (range, _) in scan.areas {
-            for window in resident_windows(image, range) {
-                (Instant::now() < scan.deadline).then_some(())?;
+            let is_wanted = |window: &Range<u64>| {
                 let is_sampled =
-                    scan.atlas.resident > MOST_BYTES_READ_WHOLE && scan.atlas.is_one_block(&window);
-                if is_sampled && index.holds_only_numbers(image, window.start) {
-                    index.is_complete = false;
-                    continue;
-                }
-                let count =
-                    image.read_words(window.start, &mut words[..(window.end - window.start) as usize / 8]);
-                for (page, words) in (window.start / PAGE..).zip(words[..count].as_chunks().0) {
-                    scanner.enter(&mut index, page, words);
-                }
-            }
+                    scan.atlas.resident > MOST_BYTES_READ_WHOLE && scan.atlas.is_one_block(window);
+                let is_skipped = is_sampled && granules.are_absent_from(image, window.start);
+                is_whole &= !is_skipped;
+                !is_skipped
+            };
+            read_pages(image, range, scan.deadline, is_wanted, |page, words| {
+                scanner.enter(&mut index, page, words)
+            })?;
         }
+        index.is_complete &= is_whole;
         image.is_alive().then_some(index)
     }
 
-    fn holds_only_numbers(&self, image: &impl Image, address: u64) -> bool {
-        let mut page = [0; PAGE_WORDS];
-        image.read_words(address, &mut page);
-        // An empty stretch of a hash table says nothing of the rest.
-        page.iter().any(|word| *word != 0) && !page.iter().any(|word| self.granules.hold(*word))
+    pub fn hash_of_pointers(&self, words: &Page) -> u32 {
+        let pointers = words.iter().filter(|word| self.may_point(**word));
+        pointers.fold(0, |hash, word| add_to_hash(hash, *word))
     }
 
-    /// For the next scan to compare with.
-    pub fn into_sources(self) -> Vec<Source> {
-        self.sources
+    pub fn may_point(&self, word: u64) -> bool {
+        self.granules.hold(word)
     }
 
-    /// The pointers that are other than at the scan.
-    pub fn new_pointers<'a>(&'a self, pages: &'a Pages) -> impl Iterator<Item = Pointer> + 'a {
-        self.copies.iter().flat_map(move |(page, before)| {
-            let now = pages.page(page * PAGE);
-            (0..PAGE_WORDS).filter_map(move |word| {
-                let value = now.as_ref()?[word];
-                let is_new =
-                    value != before[word] && self.granules.hold(value) && self.granules.hold(before[word]);
-                is_new.then_some(Pointer { slot: page * PAGE + word as u64 * 8, value })
-            })
-        })
-    }
-
-    fn sources_of(&self, target: u64) -> Vec<u64> {
+    /// The pages that pointed into one at the scan, and a few that did not.
+    pub fn sources_of(&self, target: u64) -> Vec<u64> {
         let (bucket, check) = hash(target);
         let entries = self.buckets[bucket].iter().filter(|entry| *entry % (1 << CHECK_BITS) == check);
         let mut pages: Vec<u64> =
-            entries.map(|entry| self.sources[(entry >> CHECK_BITS) as usize].page).collect();
+            entries.map(|entry| self.sources[(entry >> CHECK_BITS) as usize].0).collect();
         pages.dedup();
         pages
     }
@@ -237,31 +218,7 @@ impl Index {
     }
 }
 
-/// Residency is asked for shortly before each read, since a page that has gone meanwhile would come back.
-fn resident_windows<'a>(image: &'a impl Image, area: &Range<u64>) -> impl Iterator<Item = Range<u64>> + 'a {
-    const STRETCH: u64 = 16 << 20;
-    let end = area.end;
-    area.clone().step_by(STRETCH as usize).flat_map(move |start| {
-        let bits = image.anonymous_pages(&(start..end.min(start + STRETCH))).unwrap_or_default();
-        let mut windows: Vec<Range<u64>> = Vec::new();
-        let pages = bits.iter().enumerate().filter(|(_, bits)| **bits != 0);
-        for page in pages.flat_map(|(at, bits)| {
-            (0..64).filter(move |bit| bits >> bit & 1 == 1).map(move |bit| at as u64 * 64 + bit)
-        }) {
-            let address = start + page * PAGE;
-            match windows.last_mut() {
-                Some(last) if last.end == address && address - last.start < WINDOW_PAGES as u64 * PAGE => {
-                    last.end += PAGE
-                }
-                _ => windows.push(address..address + PAGE),
-            }
-        }
-        windows
-    })
-}
-
-struct Scanner<'a> {
-    scan: &'a Scan<'a>,
+struct Scanner {
     /// By their pages.
     wanted: FxHashSet<u64>,
     watched: FxHashSet<u64>,
@@ -270,13 +227,13 @@ struct Scanner<'a> {
     targets: Vec<u64>,
 }
 
-impl Scanner<'_> {
+impl Scanner {
     fn enter(&mut self, index: &mut Index, page: u64, words: &Page) {
-        let mut sum = 0u64;
+        let mut pointers_hash = 0;
         self.targets.clear();
         for word in words.iter().filter(|word| index.granules.hold(**word)) {
-            sum = sum.wrapping_mul(31).wrapping_add(*word);
-            let (pair, place) = ((page, word / PAGE), (word / PAGE) as usize % self.seen.len());
+            pointers_hash = add_to_hash(pointers_hash, *word);
+            let (pair, place) = ((page, word / PAGE), (word / PAGE) as usize % RECENT_PAIRS);
             if std::mem::replace(&mut self.seen[place], pair) != pair {
                 self.targets.push(word / PAGE);
             }
@@ -307,15 +264,6 @@ impl Scanner<'_> {
             bucket.push((index.sources.len() as u32) << CHECK_BITS | check);
         }
         index.entries += self.targets.len();
-        let (earlier, pointers_hash) = (self.scan.earlier, (sum ^ sum >> 32) as u32);
-        let before = earlier.binary_search_by_key(&page, |source| source.page).map(|at| earlier[at]);
-        let has_changed =
-            before.is_ok_and(|before| before.has_changed || before.pointers_hash != pointers_hash);
-        index.sources.push(Source { page, pointers_hash, has_changed });
-        // A pointer may take turns between two values, and so look the same in each scan.
-        if (has_changed || (1..MOST_COPIES / 2).contains(&earlier.len())) && index.copies.len() < MOST_COPIES
-        {
-            index.copies.push((page, Box::new(*words)));
-        }
+        index.sources.push((page, pointers_hash));
     }
 }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::chain::Chain;
+use super::changes::Changes;
 use super::graph::{DOUBTFUL, Edge, Graph, NodeId, Source};
 use super::heads::{self, Goals};
 use super::index::{Index, Pointer};
@@ -61,13 +62,14 @@ impl<'a> Inquiry<'a> {
 
     /// Whether a quick try is worth it, while the scan is fresh.
     pub fn may_be_easy(&self) -> bool {
-        self.hold.as_ref().is_some_and(|hold| hold.chain_length.is_none())
+        self.hold.as_ref().is_none_or(|hold| hold.chain_length.is_none())
     }
 
-    /// A quick try counts only if it finds a name.
+    /// A quick try counts only if it finds a name or a cycle.
     pub fn pursue(
         &mut self,
         (terrain, index, roots): (&Terrain, &Index, &Roots),
+        changes: &mut Changes,
         is_quick: bool,
         deadline: Instant,
     ) {
@@ -82,12 +84,12 @@ impl<'a> Inquiry<'a> {
         blocks.get_mut(1..).unwrap_or_default().reverse();
         let (mut reports, goals) = settle(&mut graph, &blocks, deadline);
         let mut hold = self.count(&reports);
-        if is_quick && hold.end != HoldEnd::Name {
+        if is_quick && !matches!(hold.end, HoldEnd::Name | HoldEnd::Cycle) {
             return;
         }
         if matches!(hold.end, HoldEnd::Unknown | HoldEnd::Nothing)
-            && self.hold.is_some()
-            && heads::catch(&mut graph, &goals, deadline)
+            && (self.hold.is_some() || goals.link.is_some())
+            && heads::catch(&mut graph, &goals, changes, deadline)
         {
             (reports, _) = settle(&mut graph, &blocks, deadline);
             hold = self.count(&reports);

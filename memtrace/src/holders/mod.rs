@@ -3,6 +3,7 @@
 //! The target keeps running, so anything read here may be stale or torn, and no single trail is believed.
 
 mod chain;
+mod changes;
 mod graph;
 mod heads;
 mod index;
@@ -19,6 +20,7 @@ mod vote;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::changes::Changes;
 use self::index::{Index, Scan};
 use self::inquiry::Inquiry;
 use self::pages::Pages;
@@ -54,7 +56,7 @@ pub fn search(subject: &Subject, leaks: &[Vec<Lead>], limit: Duration) -> Option
     let python = subject.python.map(|anatomy| Python::new(&pages, anatomy));
     let mut inquiries: Vec<Inquiry> = leaks.iter().map(|leads| Inquiry::new(leads)).collect();
     let wanted: Vec<_> = leaks.iter().flatten().map(Lead::addresses).collect();
-    let (mut earlier, mut scans, deadline) = (Vec::new(), 0, began + limit.min(LONGEST_LIMIT));
+    let (mut changes, mut scans, deadline) = (Changes::new(memory), 0, began + limit.min(LONGEST_LIMIT));
     while scans < MOST_SCANS {
         let (scan_began, variables) =
             (Instant::now(), python.as_ref().map(Python::variables).unwrap_or_default());
@@ -62,14 +64,7 @@ pub fn search(subject: &Subject, leaks: &[Vec<Lead>], limit: Duration) -> Option
         let areas = areas(&maps, &[]);
         let Some(atlas) = census::chart(memory, &areas, deadline) else { break };
         let watched: Vec<u64> = inquiries.iter().flat_map(Inquiry::watched).collect();
-        let scan = Scan {
-            areas: &areas,
-            atlas: &atlas,
-            wanted: &wanted,
-            watched: &watched,
-            earlier: &earlier,
-            deadline,
-        };
+        let scan = Scan { areas: &areas, atlas: &atlas, wanted: &wanted, watched: &watched, deadline };
         let Some(mut index) = Index::new(memory, &scan) else { break };
         index.is_complete &= !has_swapped(subject.pid);
         let (stacks, scan_took) = (native::stacks(subject.pid, &maps), scan_began.elapsed());
@@ -81,8 +76,8 @@ pub fn search(subject: &Subject, leaks: &[Vec<Lead>], limit: Duration) -> Option
             let mut open: Vec<_> = open.collect();
             for (left, inquiry) in (1..=open.len() as u32).rev().zip(&mut open) {
                 // Most leaks need far less than their share, and some time is kept for later scans.
-                let share = deadline.saturating_duration_since(Instant::now()) / (left.min(4) + 1);
-                inquiry.pursue((&terrain, &index, &roots), is_quick, Instant::now() + share);
+                let share = deadline.saturating_duration_since(Instant::now()).mul_f64(0.75) / left.min(2);
+                inquiry.pursue((&terrain, &index, &roots), &mut changes, is_quick, Instant::now() + share);
             }
         }
         scans += 1;
@@ -94,7 +89,7 @@ pub fn search(subject: &Subject, leaks: &[Vec<Lead>], limit: Duration) -> Option
         if inquiries.iter().all(|it| it.is_settled) || Instant::now() + scan_took > deadline {
             break;
         }
-        earlier = index.into_sources();
+        changes.looks = 0;
     }
     memory.is_alive().then(|| inquiries.into_iter().map(|it| it.into_hold(scans >= FEWEST_SCANS)).collect())
 }

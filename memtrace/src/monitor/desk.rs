@@ -22,6 +22,8 @@ const LOOK_EVERY: [Duration; 2] = [Duration::from_secs(4), Duration::from_secs(6
 /// The shares of a core that the looks at all jobs may take, and those at one whose findings are in doubt.
 const LOOKING_SHARE: f64 = 0.01;
 const DOUBTING_SHARE: f64 = 0.02;
+/// Until then, one slow look on a busy node must not put the next off for minutes: a fast leak has no more.
+const YOUTH: Duration = Duration::from_mins(5);
 const MOST_EVENTS: usize = 1000;
 
 pub struct JobDesk {
@@ -95,7 +97,9 @@ impl JobDesk {
             self.log.say(Level::Info, "holder_sought", &notice.hold_text().unwrap_or_default(), fields);
         }
         let share = if self.bulletin.is_in_doubt() { DOUBTING_SHARE } else { LOOKING_SHARE / jobs as f64 };
-        self.next_look = began + self.pause(LOOK_EVERY).max(began.elapsed().div_f64(share));
+        let (age, affordable) = (self.began.elapsed(), began.elapsed().div_f64(share));
+        let affordable = if age < YOUTH { affordable.min(age / 5) } else { affordable };
+        self.next_look = began + self.pause(LOOK_EVERY).max(affordable);
         report
     }
 
