@@ -45,7 +45,6 @@ struct Anchor {
     label: Label,
     misses: usize,
     is_confirmed: bool,
-    way: Option<Way>,
 }
 
 /// Forwards from an anchor. Each node comes with how the one before holds it.
@@ -58,18 +57,18 @@ struct Way {
 
 /// Adds what it finds to the graph, and says whether there was any.
 pub fn catch(graph: &mut Graph, goals: &Goals, changes: &mut Changes, deadline: Instant) -> bool {
-    let (mut seen, mut caught) = (FxHashSet::default(), Vec::new());
-    // Only a chain is sure to have a head, so that it is worth waiting for the next steps.
+    let (mut seen, mut caught, mut has_adopted) = (FxHashSet::default(), Vec::new(), false);
     let patience = deadline.min(Instant::now() + LONGEST_WAIT);
+    // Only a chain is sure to have a head, so that it is worth more time, and waiting for the next steps.
+    let deadline = if goals.link.is_some() { deadline } else { patience };
     loop {
         if goals.link.is_some() || changes.looks < LOOKS_FOR_CHANGES {
             changes.look(graph.index, graph.terrain.pages, deadline);
         }
         let (anchors, moved) = anchors(graph, changes, &mut seen, deadline);
         log::debug!("{} pointers change", anchors.len());
-        if moved.into_iter().filter(|it| Instant::now() < deadline && adopt(graph, goals, it)).count() > 0 {
-            return true;
-        }
+        has_adopted |=
+            moved.into_iter().filter(|it| Instant::now() < deadline && adopt(graph, goals, it)).count() > 0;
         // A stale pointer may have been seen to change before the real one, which then refutes it.
         let had_some = !caught.is_empty();
         caught.extend(anchors);
@@ -79,37 +78,26 @@ pub fn catch(graph: &mut Graph, goals: &Goals, changes: &mut Changes, deadline: 
             break;
         }
     }
-    caught.into_iter().map(|anchor| add_way(graph, anchor)).count() > 0
+    caught.into_iter().filter_map(|anchor| add_way(graph, goals, anchor)).count() > 0 || has_adopted
 }
 
 /// Keeps the anchors that lead to the goals time after time.
-fn confirmed(graph: &Graph, goals: &Goals, mut anchors: Vec<Anchor>, deadline: Instant) -> Vec<Anchor> {
+fn confirmed(graph: &mut Graph, goals: &Goals, mut anchors: Vec<Anchor>, deadline: Instant) -> Vec<Anchor> {
     anchors.iter_mut().for_each(|anchor| anchor.misses = 0);
     let mut passed = FxHashSet::default();
     for attempt in 0..TRIES {
         anchors.retain_mut(|anchor| {
-            graph.terrain.pages.forget();
             if Instant::now() >= deadline {
                 return anchor.is_confirmed;
             }
-            let way = walk(graph, goals, anchor.slot);
-            // A link that an earlier way has merely passed is not the head.
-            let way = way.filter(|way| {
-                let is_link = |node: &&Node| goals.link.as_ref() == Some(&node.kind);
-                let known = way.goals.iter().map(|(goal, _)| graph.node(*goal));
-                let mut links = way
-                    .nodes
-                    .iter()
-                    .map(|(node, _)| node)
-                    .chain(known)
-                    .filter(is_link)
-                    .map(|node| node.block.start);
-                let is_head = links.next().is_none_or(|first| !passed.contains(&first));
-                passed.extend(links);
-                is_head
-            });
-            anchor.misses += usize::from(way.is_none());
-            anchor.way = way.or(anchor.way.take());
+            graph.terrain.pages.forget();
+            let way = walk(graph, goals, anchor.slot, &passed);
+            // Even one way is enough to doubt that nothing holds them.
+            way.iter()
+                .flat_map(|way| &way.goals)
+                .for_each(|(goal, _)| graph.vertices[*goal].is_unsure = true);
+            anchor.misses +=
+                usize::from(!way.is_some_and(|way| begins_at_the_head(graph, goals, &way, &mut passed)));
             anchor.is_confirmed |= attempt + 1 == TRIES;
             anchor.misses <= MOST_MISSES
         });
@@ -122,8 +110,22 @@ fn confirmed(graph: &Graph, goals: &Goals, mut anchors: Vec<Anchor>, deadline: I
     anchors
 }
 
-fn add_way(graph: &mut Graph, Anchor { mut source, label, way, .. }: Anchor) {
-    let (Way { nodes, goals }, mut first_label) = (way.unwrap_or_default(), Some(label));
+/// A link that an earlier way has merely passed is not the head. Adds those that this one passes.
+fn begins_at_the_head(graph: &Graph, goals: &Goals, way: &Way, passed: &mut FxHashSet<u64>) -> bool {
+    let nodes =
+        way.nodes.iter().map(|(node, _)| node).chain(way.goals.iter().map(|(goal, _)| graph.node(*goal)));
+    let mut links = nodes.filter(|node| goals.link.as_ref() == Some(&node.kind)).map(|node| node.block.start);
+    let is_head = links.next().is_none_or(|first| !passed.contains(&first));
+    passed.extend(links);
+    is_head
+}
+
+fn add_way(graph: &mut Graph, goals: &Goals, Anchor { mut source, label, slot, .. }: Anchor) -> Option<()> {
+    let Way { nodes, goals } = (0..=MOST_MISSES).find_map(|_| {
+        graph.terrain.pages.forget();
+        walk(graph, goals, slot, &FxHashSet::default())
+    })?;
+    let mut first_label = Some(label);
     let mut edge = |from: Source, label| {
         let cost = if let Source::Root(root) = &from { root.cost() } else { 1 };
         Edge { from, label: first_label.take().unwrap_or(label), pointer: None, cost }
@@ -132,6 +134,7 @@ fn add_way(graph: &mut Graph, Anchor { mut source, label, way, .. }: Anchor) {
         source = Source::Node(graph.add_passing(node, edge(source, label)));
     }
     goals.into_iter().for_each(|(goal, label)| graph.add_edge(goal, edge(source.clone(), label)));
+    Some(())
 }
 
 /// Adds the edges of a container whose items have moved since the scan, and says whether it holds any goal.
@@ -143,7 +146,10 @@ fn adopt(graph: &mut Graph, goals: &Goals, container: &Node) -> bool {
         return false;
     };
     let held = goals_among(graph, goals, &container, &pointers_in(graph, &container));
-    let from = Source::Node(graph.add(container));
+    let id = graph.add(container);
+    // It may be the running step's, and gone before its own holder is looked for.
+    graph.vertices[id].is_unsure = true;
+    let from = Source::Node(id);
     let edges = held
         .into_iter()
         .map(|(goal, label)| (goal, Edge { from: from.clone(), label, pointer: None, cost: 1 }));
@@ -166,8 +172,7 @@ fn anchors(
 ) -> (Vec<Anchor>, Vec<Node>) {
     let (terrain, mut moved) = (graph.terrain, Vec::new());
     terrain.pages.forget();
-    let anchor =
-        |slot, source, label| Anchor { slot, source, label, misses: 0, is_confirmed: false, way: None };
+    let anchor = |slot, source, label| Anchor { slot, source, label, misses: 0, is_confirmed: false };
     let locals = graph.roots.locals().filter(|(pointer, root)| {
         let has_changed = changes.slots.contains(&pointer.slot) || !pointer.is_still_in(terrain.pages);
         matches!(root, Root::Local { is_lasting: true, .. }) && has_changed && seen.insert(pointer.slot)
@@ -195,7 +200,8 @@ fn anchors(
     (anchors, moved)
 }
 
-fn walk(graph: &Graph, goals: &Goals, slot: u64) -> Option<Way> {
+/// It ends early, and without goals, at a link that has been `passed` before.
+fn walk(graph: &Graph, goals: &Goals, slot: u64, passed: &FxHashSet<u64>) -> Option<Way> {
     let terrain = graph.terrain;
     let value = terrain.pages.pointer(slot, 0)? & !7;
     let mut way = Way::default();
@@ -207,7 +213,7 @@ fn walk(graph: &Graph, goals: &Goals, slot: u64) -> Option<Way> {
     for _ in 0..MOST_LINKS {
         let Way { nodes, goals } = to_next_link(graph, goals, way.nodes.last()?.0.clone(), &mut seen)?;
         way.nodes.extend(nodes);
-        if !goals.is_empty() {
+        if !goals.is_empty() || passed.contains(&way.nodes.last()?.0.block.start) {
             return Some(Way { goals, ..way });
         }
     }

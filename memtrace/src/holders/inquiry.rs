@@ -29,6 +29,7 @@ pub struct Inquiry<'a> {
     /// Of the last scan.
     reports: Vec<Report>,
     hold: Option<Hold>,
+    has_seemed_lost: bool,
     pub is_settled: bool,
 }
 
@@ -44,7 +45,7 @@ struct Report {
 
 impl<'a> Inquiry<'a> {
     pub fn new(leads: &'a [Lead]) -> Self {
-        Self { leads, reports: Vec::new(), hold: None, is_settled: false }
+        Self { leads, reports: Vec::new(), hold: None, has_seemed_lost: false, is_settled: false }
     }
 
     pub fn into_hold(self, had_time: bool) -> Hold {
@@ -87,7 +88,12 @@ impl<'a> Inquiry<'a> {
         if is_quick && !matches!(hold.end, HoldEnd::Name | HoldEnd::Cycle) {
             return;
         }
+        let is_rooted = |it: &&Report| {
+            matches!(&it.ballot.end, End::Root(root) if root.is_python()) && it.ballot.chain_length.is_none()
+        };
+        let is_split = reports.iter().filter(is_rooted).count() * 4 > reports.len() * 3;
         if matches!(hold.end, HoldEnd::Unknown | HoldEnd::Nothing)
+            && !is_split
             && (self.hold.is_some() || goals.link.is_some())
             && heads::catch(&mut graph, &goals, changes, deadline)
         {
@@ -102,8 +108,8 @@ impl<'a> Inquiry<'a> {
             HoldEnd::Name => is_repeated || !reports.iter().any(|it| it.ballot.ends_in_a_stack()),
             HoldEnd::Cycle => true,
             // A Python object's count says that something holds it, so that takes more to refute.
-            HoldEnd::Nothing => is_repeated || hold.links.is_empty(),
-            HoldEnd::Unknown | HoldEnd::OutOfTime => blocks.is_empty(),
+            HoldEnd::Nothing => std::mem::replace(&mut self.has_seemed_lost, true) || hold.links.is_empty(),
+            HoldEnd::Unknown | HoldEnd::OutOfTime => blocks.is_empty() || is_split,
         };
         (self.hold, self.reports) = (Some(hold), reports);
     }

@@ -53,7 +53,11 @@ type Step<'a> = (&'a Node, &'a Label);
 
 pub fn links(graph: &Graph, trail: &Trail, chain: Option<&Chain>) -> Vec<Link> {
     let labels = std::iter::once(&Label::Field).chain(trail.edges.iter().map(|edge| &edge.label));
-    let steps: Vec<Step> = trail.nodes().map(|id| graph.node(id)).zip(labels).collect();
+    let mut steps: Vec<Step> = trail.nodes().map(|id| graph.node(id)).zip(labels).collect();
+    // A cycle that was entered at an object's dict ends in one of that object's attributes.
+    if let End::Cycle(start) = trail.end {
+        steps.extend(steps.get(start + 1).copied().filter(|(_, label)| **label == Label::Namespace));
+    }
     let root = trail
         .edges
         .last()

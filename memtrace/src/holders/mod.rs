@@ -38,7 +38,7 @@ use crate::target::modules::{Module, mappings};
 const LONGEST_LIMIT: Duration = Duration::from_hours(24);
 /// What moves, and that nothing points to a block, shows only from one scan to the next.
 const FEWEST_SCANS: usize = 2;
-const MOST_SCANS: usize = 4;
+const MOST_SCANS: usize = 5;
 
 /// All that a search needs of a process.
 #[derive(Clone)]
