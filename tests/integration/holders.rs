@@ -101,7 +101,7 @@ fn check_shapes(python: &Path) {
                 "bytearray < payload of Record < other of Record < a reference cycle through Record",
             ),
             ("to_nowhere", "nothing", ""),
-            ("to_three_lists", "unknown", ""),
+            ("to_many_lists", "unknown", ""),
         ],
     );
     assert!(outcome.stdout.contains("Nothing points to the bytearray that has its blocks"));

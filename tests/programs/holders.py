@@ -122,13 +122,13 @@ def to_nowhere():
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(bytearray(2016)))
 
 
-def to_three_lists(lists, step):
-    lists[step % 3].append(bytearray(2017))
+def to_many_lists(lists, step):
+    lists[step % len(lists)].append(bytearray(2017))
 
 
 def main(way):
     gc.disable()
-    kept, errors, first, second, third = [], [], [], [], []
+    kept, errors, a, b, c, d, e, f, g = ([] for _ in range(9))
     log, slotted, remember, batches, head = Log(), Slotted(), make_closure(), to_generator(), None
     slotted.members, log.rebuilt = set(), []
     print("ready", flush=True)
@@ -153,7 +153,7 @@ def main(way):
             to_rebuilt_list(log)
             to_cycle()
             to_nowhere()
-            to_three_lists((first, second, third), step)
+            to_many_lists((a, b, c, d, e, f, g), step)
         print("step", step, flush=True)
         time.sleep(0.005)
 

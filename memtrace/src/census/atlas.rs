@@ -1,5 +1,7 @@
 //! Finds the block around an address. A census leaves landmarks, from which headers are read as they are now.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use memtrace_ebpf::PAGE;
@@ -11,6 +13,7 @@ use super::pools::{POOL_BYTES, Pool};
 const MOST_LANDMARKS_TRIED: usize = 4;
 /// From the last landmark, this leads through all that the heap has grown by.
 const MOST_CHUNKS_WALKED: usize = 1 << 16;
+const CHUNKS_A_LATER_LANDMARK: usize = 16;
 /// The largest chunk that a thread's cache takes.
 const LARGEST_CACHED: u64 = 1040;
 
@@ -28,6 +31,8 @@ pub enum Spot {
 pub struct Atlas {
     /// The first chunk of each page in which one begins.
     landmarks: Vec<u64>,
+    /// From long walks, as through what the heap has grown by since.
+    later_landmarks: RefCell<BTreeSet<u64>>,
     /// With the room into which each may grow.
     pub(super) heaps: Vec<Range<u64>>,
     pub(super) mapped_chunks: Vec<Range<u64>>,
@@ -61,11 +66,14 @@ impl Atlas {
         }
         if let Some(heap) = around(&self.heaps, address) {
             let before = &self.landmarks[..self.landmarks.partition_point(|chunk| chunk + 16 <= address)];
-            let landmarks = before.iter().rev().take(MOST_LANDMARKS_TRIED).take_while(|it| heap.contains(it));
-            return landmarks
+            let later =
+                self.later_landmarks.borrow().range(..=address.saturating_sub(16)).next_back().copied();
+            let landmarks = later
+                .filter(|later| Some(later) > before.last())
                 .into_iter()
-                .find_map(|chunk| walk(word, *chunk, address))
-                .unwrap_or(Spot::Foreign);
+                .chain(before.iter().rev().copied());
+            let mut landmarks = landmarks.take(MOST_LANDMARKS_TRIED).take_while(|it| heap.contains(it));
+            return landmarks.find_map(|chunk| self.walk(word, chunk, address)).unwrap_or(Spot::Foreign);
         }
         pool_around(word, address).map_or(Spot::Foreign, |pool| in_pool(word, &pool, address))
     }
@@ -81,22 +89,26 @@ impl Atlas {
             )
             .collect()
     }
-}
 
-fn walk(word: &impl Fn(u64) -> Option<u64>, mut chunk: u64, address: u64) -> Option<Spot> {
-    for _ in 0..MOST_CHUNKS_WALKED {
-        let size = glibc::size_of(word(chunk + 8)?)?;
-        let next = chunk + size;
-        if address < next + 8 {
-            // The top chunk has no successor.
-            let is_used = word(next + 8)
-                .is_some_and(|header| glibc::size_of(header).is_some() && header & PREVIOUS_IN_USE != 0);
-            let is_live = is_used && address >= chunk + 16 && !is_cached(word, chunk + 16, size);
-            return Some(if is_live { Spot::Block(chunk + 16..next) } else { Spot::Free });
+    fn walk(&self, word: &impl Fn(u64) -> Option<u64>, mut chunk: u64, address: u64) -> Option<Spot> {
+        let start = chunk;
+        for count in 1..MOST_CHUNKS_WALKED {
+            if count % CHUNKS_A_LATER_LANDMARK == 0 && chunk - start > 2 * PAGE {
+                self.later_landmarks.borrow_mut().insert(chunk);
+            }
+            let size = glibc::size_of(word(chunk + 8)?)?;
+            let next = chunk + size;
+            if address < next + 8 {
+                // The top chunk has no successor.
+                let is_used = word(next + 8)
+                    .is_some_and(|header| glibc::size_of(header).is_some() && header & PREVIOUS_IN_USE != 0);
+                let is_live = is_used && address >= chunk + 16 && !is_cached(word, chunk + 16, size);
+                return Some(if is_live { Spot::Block(chunk + 16..next) } else { Spot::Free });
+            }
+            chunk = next;
         }
-        chunk = next;
+        None
     }
-    None
 }
 
 /// In a thread's cache or a fast bin, whose links glibc masks with their own address since 2.32.

@@ -16,6 +16,8 @@ const GLANCES: usize = 4;
 /// Reading over a short gap is quicker than two reads.
 const MOST_GAP_PAGES: u64 = 4;
 const MOST_NEIGHBOURS: usize = 24;
+/// With more, it is a part of an array that has been moved or refilled.
+const MOST_CHANGES_A_PAGE: usize = 200;
 const MOST_SLOTS: usize = 100_000;
 /// No round number, so that it does not fall in with the steps.
 pub const PAUSE: Duration = Duration::from_millis(23);
@@ -55,7 +57,10 @@ impl<'a> Changes<'a> {
                 let changed = pairs.filter(|(_, (now, then))| {
                     now != then && index.may_point(**now) && index.may_point(**then)
                 });
-                self.slots.extend(changed.map(|(slot, _)| slot).take(MOST_SLOTS - self.slots.len()));
+                let changed: Vec<u64> = changed.map(|(slot, _)| slot).collect();
+                if changed.len() <= MOST_CHANGES_A_PAGE && self.slots.len() < MOST_SLOTS {
+                    self.slots.extend(changed);
+                }
             }
         }
     }

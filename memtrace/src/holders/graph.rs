@@ -92,10 +92,6 @@ impl<'a> Graph<'a> {
         &self.vertices[id].node
     }
 
-    pub fn find(&self, node: &Node) -> Option<NodeId> {
-        self.by_start.get(&node.block.start).copied().filter(|id| self.node(*id).kind == node.kind)
-    }
-
     pub fn add(&mut self, node: Node) -> NodeId {
         *self.by_start.entry(node.block.start).or_insert_with(|| {
             self.vertices.push(Vertex::new(node, None));

@@ -18,6 +18,9 @@ use super::terrain::{Kind, Node};
 const MOST_HOPS: usize = 6;
 const MOST_BLOCKS_A_LINK: usize = 96;
 const MOST_LINKS: usize = 20_000;
+/// A walk that has passed so many and met no goal is on another chain.
+const LINKS_OF_ANOTHER: usize = 32;
+const MOST_HEADS: usize = 64;
 /// Of a large block, only these are followed further. All others may still be goals.
 const MOST_FOLLOWED_WORDS: usize = 64;
 const MOST_WORDS: usize = 1 << 20;
@@ -33,7 +36,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(4);
 /// What the search has found.
 #[derive(Default)]
 pub struct Goals {
-    /// By their addresses.
+    /// By their addresses. Of a chain, its last links.
     pub nodes: FxHashMap<u64, NodeId>,
     /// The kind of a chain's links.
     pub link: Option<Kind>,
@@ -55,8 +58,16 @@ struct Way {
     goals: Vec<(NodeId, Label)>,
 }
 
-/// Adds what it finds to the graph, and says whether there was any.
-pub fn catch(graph: &mut Graph, goals: &Goals, changes: &mut Changes, deadline: Instant) -> bool {
+#[derive(PartialEq, Eq)]
+pub enum Catch {
+    /// It is in the graph now.
+    Something,
+    Nothing,
+    OutOfTime,
+}
+
+/// Adds what it finds to the graph.
+pub fn catch(graph: &mut Graph, goals: &Goals, changes: &mut Changes, deadline: Instant) -> Catch {
     let (mut seen, mut caught, mut has_adopted) = (FxHashSet::default(), Vec::new(), false);
     let patience = deadline.min(Instant::now() + LONGEST_WAIT);
     // Only a chain is sure to have a head, so that it is worth more time, and waiting for the next steps.
@@ -78,7 +89,12 @@ pub fn catch(graph: &mut Graph, goals: &Goals, changes: &mut Changes, deadline: 
             break;
         }
     }
-    caught.into_iter().filter_map(|anchor| add_way(graph, goals, anchor)).count() > 0 || has_adopted
+    let is_late = Instant::now() >= deadline;
+    match caught.into_iter().take(MOST_HEADS).filter_map(|anchor| add_way(graph, goals, anchor)).count() {
+        0 if is_late && !has_adopted => Catch::OutOfTime,
+        0 if !has_adopted => Catch::Nothing,
+        _ => Catch::Something,
+    }
 }
 
 /// Keeps the anchors that lead to the goals time after time.
@@ -91,7 +107,10 @@ fn confirmed(graph: &mut Graph, goals: &Goals, mut anchors: Vec<Anchor>, deadlin
                 return anchor.is_confirmed;
             }
             graph.terrain.pages.forget();
-            let way = walk(graph, goals, anchor.slot, &passed);
+            let way = match walk(graph, goals, anchor.slot, &passed) {
+                Err(LINKS_OF_ANOTHER..) => return false,
+                way => way.ok(),
+            };
             // Even one way is enough to doubt that nothing holds them.
             way.iter()
                 .flat_map(|way| &way.goals)
@@ -123,7 +142,7 @@ fn begins_at_the_head(graph: &Graph, goals: &Goals, way: &Way, passed: &mut FxHa
 fn add_way(graph: &mut Graph, goals: &Goals, Anchor { mut source, label, slot, .. }: Anchor) -> Option<()> {
     let Way { nodes, goals } = (0..=MOST_MISSES).find_map(|_| {
         graph.terrain.pages.forget();
-        walk(graph, goals, slot, &FxHashSet::default())
+        walk(graph, goals, slot, &FxHashSet::default()).ok()
     })?;
     let mut first_label = Some(label);
     let mut edge = |from: Source, label| {
@@ -189,6 +208,9 @@ fn anchors(
             || matches!(graph.roots.at(terrain, slot), Some(Root::Global(_)));
         match is_plausible.then(|| graph.home_of(slot)) {
             Some(Home::Known(Source::Root(Root::Runtime), _)) => {}
+            // Those are the leak's own items, or a buffer's.
+            Some(Home::Known(Source::Node(id), Label::Item(_)))
+                if graph.node(id).count > Some(MOST_FOLLOWED_WORDS as u64) => {}
             // The blocks of a step take each other's addresses, so a plain field is no place to come back to.
             Some(Home::Known(Source::Node(id), Label::Field))
                 if terrain.python.is_some()
@@ -200,24 +222,23 @@ fn anchors(
     (anchors, moved)
 }
 
-/// It ends early, and without goals, at a link that has been `passed` before.
-fn walk(graph: &Graph, goals: &Goals, slot: u64, passed: &FxHashSet<u64>) -> Option<Way> {
-    let terrain = graph.terrain;
-    let value = terrain.pages.pointer(slot, 0)? & !7;
-    let mut way = Way::default();
+/// It ends early, and without goals, at a link that has been `passed` before. The error is how far it came.
+fn walk(graph: &Graph, goals: &Goals, slot: u64, passed: &FxHashSet<u64>) -> Result<Way, usize> {
+    let value = graph.terrain.pages.word(slot).unwrap_or(0) & !7;
     if let Some(goal) = goals.nodes.get(&value) {
-        return Some(Way { goals: vec![(*goal, Label::Field)], ..way });
+        return Ok(Way { goals: vec![(*goal, Label::Field)], nodes: Vec::new() });
     }
-    way.nodes.push((terrain.node_around(value)?, Label::Field));
-    let mut seen = FxHashSet::default();
-    for _ in 0..MOST_LINKS {
-        let Way { nodes, goals } = to_next_link(graph, goals, way.nodes.last()?.0.clone(), &mut seen)?;
-        way.nodes.extend(nodes);
-        if !goals.is_empty() || passed.contains(&way.nodes.last()?.0.block.start) {
-            return Some(Way { goals, ..way });
+    let mut last = graph.terrain.node_around(value).ok_or(0usize)?;
+    let (mut way, mut seen) = (vec![(last.clone(), Label::Field)], FxHashSet::default());
+    for links in 0..MOST_LINKS {
+        let Way { nodes, goals } = to_next_link(graph, goals, last.clone(), &mut seen).ok_or(links)?;
+        last = nodes.last().map_or(last, |(node, _)| node.clone());
+        way.extend(nodes);
+        if !goals.is_empty() || passed.contains(&last.block.start) {
+            return Ok(Way { nodes: way, goals });
         }
     }
-    None
+    Err(MOST_LINKS)
 }
 
 /// The shortest way from `start` to goals, or else to a link.
@@ -251,12 +272,6 @@ fn to_next_link(graph: &Graph, goals: &Goals, start: Node, seen: &mut FxHashSet<
                 continue;
             };
             let is_link = goals.link.as_ref() == Some(&node.kind);
-            if let Some(known) = graph.find(&node).filter(|_| is_link) {
-                return Some(Way {
-                    nodes: way_to(&met, index),
-                    goals: vec![(known, label(graph, &holder, slot)?)],
-                });
-            }
             met.push((node, index, slot));
             if is_link {
                 return Some(Way { nodes: way_to(&met, met.len() - 1), goals: Vec::new() });

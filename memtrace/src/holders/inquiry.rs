@@ -2,10 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashMap;
+
 use super::chain::Chain;
 use super::changes::Changes;
 use super::graph::{DOUBTFUL, Edge, Graph, NodeId, Source};
-use super::heads::{self, Goals};
+use super::heads::{self, Catch, Goals};
 use super::index::{Index, Pointer};
 use super::links;
 use super::roots::Roots;
@@ -22,6 +24,8 @@ const MOST_TRIES: usize = 3;
 const CHECKED_POINTERS: usize = 64;
 /// Of a page of Python objects.
 const BLOCKS_A_PAGE: usize = 2;
+/// Of a chain: a way forwards from its head meets one of these first.
+const LAST_NODES: usize = 512;
 const MOST_WATCHED_A_TRAIL: usize = 64;
 
 pub struct Inquiry<'a> {
@@ -95,10 +99,17 @@ impl<'a> Inquiry<'a> {
         if matches!(hold.end, HoldEnd::Unknown | HoldEnd::Nothing)
             && !is_split
             && (self.hold.is_some() || goals.link.is_some())
-            && heads::catch(&mut graph, &goals, changes, deadline)
         {
-            (reports, _) = settle(&mut graph, &blocks, deadline);
-            hold = self.count(&reports);
+            match heads::catch(&mut graph, &goals, changes, deadline) {
+                Catch::Something => {
+                    (reports, _) = settle(&mut graph, &blocks, deadline);
+                    hold = self.count(&reports);
+                }
+                Catch::OutOfTime if hold.end == HoldEnd::Nothing => {
+                    hold = Hold { blocks_followed: reports.len(), ..Hold::default() }
+                }
+                Catch::OutOfTime | Catch::Nothing => {}
+            }
         }
         reports.iter().for_each(|it| log::trace!("{:#x}: {:?}", it.address, it.ballot));
         log::debug!("{} nodes in {:?}: {hold:?}", graph.vertices.len(), began.elapsed());
@@ -173,22 +184,28 @@ fn settle(graph: &mut Graph, blocks: &[NodeId], deadline: Instant) -> (Vec<Repor
 
 fn follow_all(graph: &mut Graph, blocks: &[NodeId], deadline: Instant) -> (Vec<Report>, Goals) {
     let (mut tracker, mut goals) = (Tracker::new(graph, deadline), Goals::default());
-    let mut longest_chain = 0;
+    let (mut longest_chain, mut links) = (0, FxHashMap::default());
     let reports = blocks.iter().map(|block| {
         let (trail, graph) = (tracker.follow(*block), tracker.graph());
         let chain = Chain::on(graph, &trail);
+        let goal = |id: NodeId| (graph.node(id).address(), id);
         match &chain {
-            Some(chain) if chain.length > longest_chain => {
-                (longest_chain, goals.link) = (chain.length, Some(chain.kind.clone()))
+            Some(chain) => {
+                let is_link = |id: &NodeId| graph.node(*id).kind == chain.kind;
+                links.extend(
+                    trail.nodes().skip(chain.steps.end.saturating_sub(LAST_NODES)).filter(is_link).map(goal),
+                );
+                if chain.length > longest_chain {
+                    (longest_chain, goals.link) = (chain.length, Some(chain.kind.clone()));
+                }
             }
-            Some(_) => {}
-            None => goals.nodes.extend(reliable_nodes(&trail).map(|id| (graph.node(id).address(), id))),
+            None => goals.nodes.extend(reliable_nodes(&trail).map(goal)),
         }
         report(graph, &trail, chain)
     });
     let reports: Vec<Report> = reports.collect();
     if reports.iter().filter(|it| it.ballot.chain_length.is_some()).count() * 2 >= reports.len() {
-        goals.nodes.clear();
+        goals.nodes = links;
     } else {
         goals.link = None;
     }
