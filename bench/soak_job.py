@@ -13,7 +13,7 @@ STEP_SECONDS = 0.1
 
 
 def training() -> Callable[[int], None]:
-    import torch
+    import torch  # type: ignore[import-not-found]
 
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
     optimizer = torch.optim.Adam(model.parameters())

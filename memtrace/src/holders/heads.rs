@@ -28,6 +28,7 @@ const MOST_REFERENCES: u64 = 4;
 const LEAST_MOVED_ITEMS: u64 = 4;
 /// A pointer may take turns between two values, and so look the same at half of them.
 const LOOKS_FOR_CHANGES: usize = 3;
+const LEAST_LOOKS: usize = 2;
 /// Padding that points to a link by chance does not do so every time.
 const TRIES: usize = 8;
 const MOST_MISSES: usize = 2;
@@ -69,11 +70,13 @@ pub enum Catch {
 /// Adds what it finds to the graph.
 pub fn catch(graph: &mut Graph, goals: &Goals, changes: &mut Changes, deadline: Instant) -> Catch {
     let (mut seen, mut caught, mut has_adopted) = (FxHashSet::default(), Vec::new(), false);
+    let mut has_tried = false;
     let patience = deadline.min(Instant::now() + LONGEST_WAIT);
     // Only a chain is sure to have a head, so that it is worth more time, and waiting for the next steps.
     let deadline = if goals.link.is_some() { deadline } else { patience };
     loop {
-        if goals.link.is_some() || changes.looks < LOOKS_FOR_CHANGES {
+        // Another leak's looks may be enough.
+        if std::mem::replace(&mut has_tried, true) || changes.looks < LEAST_LOOKS {
             changes.look(graph.index, graph.terrain.pages, deadline);
         }
         let (anchors, moved) = anchors(graph, changes, &mut seen, deadline);
@@ -81,7 +84,7 @@ pub fn catch(graph: &mut Graph, goals: &Goals, changes: &mut Changes, deadline: 
         has_adopted |=
             moved.into_iter().filter(|it| Instant::now() < deadline && adopt(graph, goals, it)).count() > 0;
         // A stale pointer may have been seen to change before the real one, which then refutes it.
-        let had_some = !caught.is_empty();
+        let had_some = !caught.is_empty() || changes.looks >= LEAST_LOOKS;
         caught.extend(anchors);
         caught = confirmed(graph, goals, caught, deadline);
         let may_show_more = goals.link.is_some() || changes.looks < LOOKS_FOR_CHANGES;
@@ -307,9 +310,10 @@ fn pointers_in(graph: &Graph, node: &Node) -> Vec<(u64, u64)> {
     let ranges = match graph.terrain.python.zip(node.object.as_ref()) {
         Some((python, object)) => python.words(object),
         // Tensors hold numbers, and are not worth reading.
-        None => vec![
-            node.block.start..(node.block.end + 8).min(node.block.start + MOST_FOLLOWED_WORDS as u64 * 8),
-        ],
+        None => {
+            let end = (node.block.end + 8).min(node.block.start + MOST_FOLLOWED_WORDS as u64 * 8);
+            std::iter::once(node.block.start..end).collect()
+        }
     };
     let slots = ranges.into_iter().flat_map(|range| range.step_by(8)).take(MOST_WORDS);
     let words = slots.map_while(|slot| Some((slot, graph.terrain.pages.word(slot)?)));

@@ -22,6 +22,8 @@ const MANY_TARGETS: usize = 48;
 const MOST_BYTES_READ_WHOLE: u64 = 3 << 30;
 const GRANULE_BITS: u32 = 21;
 const GRANULES: usize = 1 << 22;
+/// In granules: heaps grow, and new mappings join the old ones, while the search goes on.
+const MARGIN: u64 = 64;
 const RECENT_PAIRS: usize = 1024;
 const MOST_SIGHTINGS: usize = 16;
 /// Pointers further into a large block are not looked for.
@@ -51,9 +53,10 @@ struct Granules(Vec<u64>);
 impl Granules {
     fn of<'a>(ranges: impl Iterator<Item = &'a Range<u64>>) -> Self {
         let mut bits = vec![0; GRANULES / 64];
-        for granule in
-            ranges.flat_map(|it| (it.start >> GRANULE_BITS..=it.end >> GRANULE_BITS).take(GRANULES))
-        {
+        let granules = |it: &Range<u64>| {
+            (it.start >> GRANULE_BITS).saturating_sub(MARGIN)..=(it.end >> GRANULE_BITS) + MARGIN
+        };
+        for granule in ranges.flat_map(|it| granules(it).take(GRANULES)) {
             bits[granule as usize % GRANULES / 64] |= 1 << (granule % 64);
         }
         Self(bits)
@@ -73,6 +76,9 @@ impl Granules {
     }
 }
 
+/// By the page to which they point.
+type PointersByTarget = FxHashMap<u64, Rc<[Pointer]>>;
+
 pub struct Index {
     /// The pages that hold pointers, in order, each with a hash of them.
     pub sources: Vec<(u64, u32)>,
@@ -83,7 +89,7 @@ pub struct Index {
     /// The slots that pointed to each watched address.
     sightings: FxHashMap<u64, Vec<u64>>,
     granules: Granules,
-    by_target: RefCell<(FxHashMap<u64, Rc<[Pointer]>>, usize)>,
+    by_target: RefCell<(PointersByTarget, usize)>,
     deadline: Instant,
 }
 

@@ -26,6 +26,8 @@ const CHECKED_POINTERS: usize = 64;
 const BLOCKS_A_PAGE: usize = 2;
 /// Of a chain: a way forwards from its head meets one of these first.
 const LAST_NODES: usize = 512;
+/// Each has thousands of links to pass.
+const BLOCKS_A_CHAIN: usize = 7;
 const MOST_WATCHED_A_TRAIL: usize = 64;
 
 pub struct Inquiry<'a> {
@@ -87,6 +89,15 @@ impl<'a> Inquiry<'a> {
         }
         // The oldest shows which holder lasts. In a chain, the youngest is the likeliest to reach its head.
         blocks.get_mut(1..).unwrap_or_default().reverse();
+        let is_chain = blocks.first().is_some_and(|oldest| {
+            let trail = Tracker::new(&mut graph, deadline).follow(*oldest);
+            Chain::on(&graph, &trail).is_some()
+        });
+        if is_chain && is_quick {
+            return;
+        } else if is_chain {
+            blocks.truncate(BLOCKS_A_CHAIN);
+        }
         let (mut reports, goals) = settle(&mut graph, &blocks, deadline);
         let mut hold = self.count(&reports);
         if is_quick && !matches!(hold.end, HoldEnd::Name | HoldEnd::Cycle) {

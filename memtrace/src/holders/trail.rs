@@ -16,7 +16,7 @@ use super::terrain::Kind;
 const MOST_NODES_A_TRAIL: usize = 50_000;
 const MOST_NODES: usize = 120_000;
 /// Enough to tell whether C++ objects form a chain.
-const MOST_NODES_A_PROBE: usize = 600;
+const MOST_NODES_A_PROBE: usize = 2000;
 /// A cycle is looked for through so many of the nodes nearest to the block, and among so many others.
 const CYCLE_CANDIDATES: usize = 8;
 const MOST_NODES_A_CYCLE: usize = 1000;
@@ -98,10 +98,6 @@ impl<'a, 'g> Tracker<'a, 'g> {
     }
 
     pub fn follow(&mut self, first: NodeId) -> Trail {
-        let mut trail = self.shortest(first, &Tree::default());
-        if matches!(trail.end, End::Cycle(_)) {
-            return trail;
-        }
         let is_native = |graph: &Graph, _, edge: &Edge| {
             edge.cost < DOUBTFUL && matches!(edge.from, Source::Node(id) if graph.node(id).object.is_none())
         };
@@ -113,7 +109,13 @@ impl<'a, 'g> Tracker<'a, 'g> {
             fingerprint: None,
         };
         let of_classes = Chain::on(self.graph, &probe).filter(|chain| matches!(chain.kind, Kind::Class(_)));
-        match (Chain::on(self.graph, &trail), of_classes) {
+        // All that leads to a chain's link is too much to search.
+        let most = if of_classes.is_some() { MOST_NODES_A_CYCLE } else { MOST_NODES_A_TRAIL };
+        let mut trail = self.shortest(first, &Tree::default(), most);
+        if matches!(trail.end, End::Cycle(_)) {
+            return trail;
+        }
+        match (Chain::on(self.graph, &trail).filter(|_| of_classes.is_none()), of_classes) {
             (Some(chain), _) => trail = self.by_head(&trail, &chain),
             (None, Some(chain)) => trail = self.by_head(&probe, &chain),
             (None, None) => {}
@@ -144,6 +146,7 @@ impl<'a, 'g> Tracker<'a, 'g> {
         let rest = self.shortest(
             head,
             &Tree(tree.0.into_iter().filter(|(id, _)| self.graph.node(*id).kind == chain.kind).collect()),
+            MOST_NODES_A_CYCLE,
         );
         let end = if let End::Cycle(at) = rest.end { End::Cycle(edges.len() + at) } else { rest.end };
         edges.extend(rest.edges);
@@ -181,8 +184,8 @@ impl<'a, 'g> Tracker<'a, 'g> {
     }
 
     /// The cheapest trail that passes none of the `avoided` nodes.
-    fn shortest(&mut self, first: NodeId, avoided: &Tree) -> Trail {
-        let search = self.search(first, avoided);
+    fn shortest(&mut self, first: NodeId, avoided: &Tree, most: usize) -> Trail {
+        let search = self.search(first, avoided, most);
         let rooted = search
             .best
             .clone()
@@ -206,7 +209,7 @@ impl<'a, 'g> Tracker<'a, 'g> {
         }
     }
 
-    fn search(&mut self, first: NodeId, avoided: &Tree) -> Search {
+    fn search(&mut self, first: NodeId, avoided: &Tree, most: usize) -> Search {
         let mut search = Search { tree: Tree::default(), reached: Vec::new(), best: None, is_finished: true };
         let (mut costs, mut best_cost) = (FxHashMap::from_iter([(first, 0)]), u32::MAX);
         let mut queue = BinaryHeap::from([Reverse((0, first))]);
@@ -216,7 +219,7 @@ impl<'a, 'g> Tracker<'a, 'g> {
             } else if self.onward.contains_key(&id) {
                 search.best = Some((id, None));
                 break;
-            } else if self.is_exhausted(search.reached.len(), MOST_NODES_A_TRAIL) {
+            } else if self.is_exhausted(search.reached.len(), most) {
                 search.is_finished = false;
                 break;
             }

@@ -23,6 +23,8 @@ pub struct JobFigures {
     pub status: Status,
     pub readings: Readings,
     pub prospects: Prospects,
+    /// When the watch was as `prospects` has it.
+    pub looked_at: Option<Instant>,
 }
 
 #[derive(Clone)]

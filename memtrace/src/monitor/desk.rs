@@ -89,7 +89,9 @@ impl JobDesk {
             changes.extend(self.bulletin.close_all("the job has ended"));
         }
         let jobs = self.board.change(|figures| figures.jobs.len().max(1));
-        self.board.change_job(&self.key, |figures| figures.prospects = prospects.clone());
+        self.board.change_job(&self.key, |figures| {
+            (figures.prospects, figures.looked_at) = (prospects.clone(), Some(began))
+        });
         changes.iter().for_each(|change| self.tell_change(change, &prospects, observation));
         for notice in self.bulletin.new_holds() {
             let mut fields = json!(notice);

@@ -114,7 +114,9 @@ impl Page {
         samples.entry(labels).and_modify(merge).or_insert(value);
     }
 
-    fn job(&mut self, JobFigures { job, status, readings, prospects }: &JobFigures) {
+    fn job(&mut self, JobFigures { job, status, readings, prospects, looked_at }: &JobFigures) {
+        // Looks can be a minute apart, and the job does not wait for them.
+        let by_now = |left: f64| (left - looked_at.map_or(0.0, |it| it.elapsed().as_secs_f64())).max(0.0);
         let mut add = |family, more: &[(&'static str, String)], value: Option<f64>| {
             if let Some(value) = value {
                 self.add(family, of_job(job, more), value);
@@ -124,7 +126,7 @@ impl Page {
         add(OVERHEAD, &[], Some(status.overhead));
         add(STEPS, &[], readings.steps.map(|steps| steps as f64));
         add(GROWTH, &[], prospects.bytes_a_second);
-        add(TIME_LEFT, &[], prospects.seconds_left);
+        add(TIME_LEFT, &[], prospects.seconds_left.map(by_now));
         add(CRAWLING, &[], Some(prospects.is_crawling.into()));
         for (kind, bytes) in &readings.memory {
             add(MEMORY, &[("kind", word(kind))], Some(*bytes as f64));
@@ -155,7 +157,7 @@ impl Page {
             add(GPU_CAPACITY, &[rank, device], it.capacity.map(|bytes| bytes as f64));
         }
         for (rank, device, seconds) in prospects.seconds_left_on_gpus.iter().take(MOST_DEVICES) {
-            add(GPU_TIME_LEFT, &of_device(*rank, *device), Some(*seconds));
+            add(GPU_TIME_LEFT, &of_device(*rank, *device), Some(by_now(*seconds)));
         }
         let uses_gpu = !readings.devices.is_empty() || readings.gpu_refusals > 0;
         add(JOB_GPU_OOMS, &[], uses_gpu.then_some(readings.gpu_refusals as f64));
@@ -254,6 +256,7 @@ mod tests {
         let job = JobFigures {
             job: Job { user: "a\"} 1\nforged 2\x1b\\".repeat(100), ..Job::default() },
             readings: Readings { ranks: (0..500).map(|rank| (rank, 1)).collect(), ..Readings::default() },
+            looked_at: None,
             prospects: Prospects::new(&report, &watch.observation, bulletin.open().cloned().collect()),
             ..JobFigures::default()
         };
