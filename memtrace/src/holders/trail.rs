@@ -16,7 +16,8 @@ use super::terrain::Kind;
 const MOST_NODES_A_TRAIL: usize = 50_000;
 const MOST_NODES: usize = 120_000;
 /// Enough to tell whether C++ objects form a chain.
-const MOST_NODES_A_PROBE: usize = 2000;
+const MOST_NODES_A_PROBE: usize = 500;
+const MOST_NODES_BY_A_CHAIN: usize = 100;
 /// A cycle is looked for through so many of the nodes nearest to the block, and among so many others.
 const CYCLE_CANDIDATES: usize = 8;
 const MOST_NODES_A_CYCLE: usize = 1000;
@@ -98,19 +99,10 @@ impl<'a, 'g> Tracker<'a, 'g> {
     }
 
     pub fn follow(&mut self, first: NodeId) -> Trail {
-        let is_native = |graph: &Graph, _, edge: &Edge| {
-            edge.cost < DOUBTFUL && matches!(edge.from, Source::Node(id) if graph.node(id).object.is_none())
-        };
-        let (tree, reached, _) = self.flood(first, MOST_NODES_A_PROBE, is_native);
-        let probe = Trail {
-            first,
-            edges: tree.path(first, reached.last().copied().unwrap_or(first)),
-            end: End::Unsure,
-            fingerprint: None,
-        };
+        let probe = self.probe(first);
         let of_classes = Chain::on(self.graph, &probe).filter(|chain| matches!(chain.kind, Kind::Class(_)));
         // All that leads to a chain's link is too much to search.
-        let most = if of_classes.is_some() { MOST_NODES_A_CYCLE } else { MOST_NODES_A_TRAIL };
+        let most = if of_classes.is_some() { MOST_NODES_BY_A_CHAIN } else { MOST_NODES_A_TRAIL };
         let mut trail = self.shortest(first, &Tree::default(), most);
         if matches!(trail.end, End::Cycle(_)) {
             return trail;
@@ -131,6 +123,25 @@ impl<'a, 'g> Tracker<'a, 'g> {
         trail
     }
 
+    /// The longest way over native blocks that a short search finds, depth first.
+    fn probe(&mut self, first: NodeId) -> Trail {
+        let (mut tree, mut open, mut deepest) = (Tree::default(), vec![(0, first)], (0, first));
+        while let Some((depth, id)) = open.pop().filter(|_| tree.0.len() < MOST_NODES_A_PROBE) {
+            deepest = deepest.max((depth, id));
+            for edge in self.graph.edges(id).to_vec().into_iter().filter(|edge| edge.cost < DOUBTFUL) {
+                if let Source::Node(from) = edge.from
+                    && from != first
+                    && !self.is_object(from)
+                    && let Entry::Vacant(entry) = tree.0.entry(from)
+                {
+                    entry.insert((id, edge));
+                    open.push((depth + 1, from));
+                }
+            }
+        }
+        Trail { first, edges: tree.path(first, deepest.1), end: End::Unsure, fingerprint: None }
+    }
+
     /// The trail that goes along a chain to its head, and on from there.
     fn by_head(&mut self, trail: &Trail, chain: &Chain) -> Trail {
         let (joints, first) = (Joints::on(self.graph, trail), trail.first);
@@ -146,7 +157,7 @@ impl<'a, 'g> Tracker<'a, 'g> {
         let rest = self.shortest(
             head,
             &Tree(tree.0.into_iter().filter(|(id, _)| self.graph.node(*id).kind == chain.kind).collect()),
-            MOST_NODES_A_CYCLE,
+            MOST_NODES_A_PROBE,
         );
         let end = if let End::Cycle(at) = rest.end { End::Cycle(edges.len() + at) } else { rest.end };
         edges.extend(rest.edges);

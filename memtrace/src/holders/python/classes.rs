@@ -30,7 +30,7 @@ const MOST_CACHED: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// A number or a text, whose bytes are no pointers.
+    /// A number, a text or bytecode, whose bytes are no pointers to what a job leaks.
     Value,
     List,
     Tuple,
@@ -72,7 +72,7 @@ fn role_by_name(name: &str, flags: u64) -> Option<Role> {
         "collections.deque" => Role::Deque,
         // Any class of the user's may have one of the others' names.
         _ if flags & IS_HEAP_TYPE != 0 => return None,
-        "float" | "complex" => Role::Value,
+        "float" | "complex" | "code" => Role::Value,
         "set" | "frozenset" => Role::Set,
         "function" => Role::Function,
         "cell" => Role::Cell,
