@@ -41,6 +41,8 @@ pub struct Goals {
     pub nodes: FxHashMap<u64, NodeId>,
     /// The kind of a chain's links.
     pub link: Option<Kind>,
+    /// Other blocks lie between them, so that a pointer straight from one to another is stale.
+    pub are_apart: bool,
 }
 
 struct Anchor {
@@ -110,7 +112,9 @@ fn confirmed(graph: &mut Graph, goals: &Goals, mut anchors: Vec<Anchor>, deadlin
                 return anchor.is_confirmed;
             }
             graph.terrain.pages.forget();
-            let way = match walk(graph, goals, anchor.slot, &passed) {
+            let way = walk(graph, goals, anchor.slot, &passed);
+            log::trace!("from {:?}: {:?}", anchor.label, way.as_ref().map(|way| way.nodes.len()));
+            let way = match way {
                 Err(LINKS_OF_ANOTHER..) => return false,
                 way => way.ok(),
             };
@@ -261,7 +265,12 @@ fn to_next_link(graph: &Graph, goals: &Goals, start: Node, seen: &mut FxHashSet<
     };
     while let Some((index, hops)) = queue.pop_front() {
         let holder = met[index].0.clone();
-        let pointers = pointers_in(graph, &holder);
+        let mut pointers = pointers_in(graph, &holder);
+        if goals.are_apart && goals.link.as_ref() == Some(&holder.kind) {
+            pointers.retain(|(_, value)| {
+                graph.terrain.node_around(*value).is_none_or(|it| it.kind != holder.kind)
+            });
+        }
         let reached = goals_among(graph, goals, &holder, &pointers);
         if !reached.is_empty() {
             return Some(Way { nodes: way_to(&met, index), goals: reached });

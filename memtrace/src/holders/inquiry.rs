@@ -207,6 +207,7 @@ fn follow_all(graph: &mut Graph, blocks: &[NodeId], deadline: Instant) -> (Vec<R
                     trail.nodes().skip(chain.steps.end.saturating_sub(LAST_NODES)).filter(is_link).map(goal),
                 );
                 if chain.length > longest_chain {
+                    goals.are_apart = chain.steps.len() * 2 > chain.length * 3;
                     (longest_chain, goals.link) = (chain.length, Some(chain.kind.clone()));
                 }
             }
