@@ -18,7 +18,7 @@ fn each_site_gets_its_verdict_and_rate() {
     let fields = ["memory", "pids", "bytes_per_step", "count_per_step", "period_steps", "held_by"];
     assert_eq!(
         json!(fields.map(|field| &steady[field])),
-        json!(["heap", [job.pid()], 3000.0, 1.0, null, null])
+        json!(["heap", [job.pid()], 3000.0, 1.0, null, ["kept, a global of program"]])
     );
     assert_eq!(steady["block_sizes"]["median"], 3000.0);
     let periodic = outcome.leak_in("periodic_leak");

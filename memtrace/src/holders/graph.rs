@@ -147,6 +147,11 @@ impl<'a> Graph<'a> {
         // Only a pointer to its very start owns a Python object.
         let targets = node.object.as_ref().map_or(node.block.clone(), |it| it.address..it.address + 1);
         for pointer in self.index.pointers_into(self.terrain.pages, &targets) {
+            // The index may remember it from before its block went to another container.
+            if !pointer.is_still_in(self.terrain.pages) {
+                is_unsure = true;
+                continue;
+            }
             let is_exact = node.begins_at(pointer.value);
             let (from, label, is_guessed) = match self.home_of(pointer.slot) {
                 Home::Known(Source::Node(from), _)
