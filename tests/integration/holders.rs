@@ -110,7 +110,12 @@ fn check_shapes(python: &Path) {
 fn check(python: PathBuf) {
     needs_tracing!();
     check_names(&python, "");
-    check_shapes(&python);
+}
+
+#[test]
+fn tracebacks_chains_cycles_and_lost_references() {
+    needs_tracing!();
+    ["PYTHON_3_8", "PYTHON_3_13"].into_iter().for_each(|python| check_shapes(&provided(python)));
 }
 
 in_each_interpreter!(check);

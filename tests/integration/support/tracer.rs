@@ -41,7 +41,7 @@ impl Tracer {
         }
         // A busy machine must not change what a test finds.
         if !flags.iter().any(|flag| flag.contains("holder")) {
-            command.args(["--holder-time", "60s"]);
+            command.args(["--holder-time", "30s"]);
         }
         let top = flags.iter().skip_while(|flag| **flag != "--top").take(2).map(|word| word.to_string());
         let replay = (!flags.contains(&"--record") && !is_in_guest()).then(|| top.collect());
