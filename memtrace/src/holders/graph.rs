@@ -228,10 +228,7 @@ impl<'a> Graph<'a> {
     }
 
     fn home_in(&mut self, node: Node, slot: u64) -> Home {
-        let label = match self.terrain.python.zip(node.object.as_ref()) {
-            Some((python, object)) => python.label(object, slot),
-            None => Some(Label::Field),
-        };
+        let label = self.terrain.label(&node, slot);
         label.map_or(Home::Stale, |label| Home::Known(Source::Node(self.add(node)), label))
     }
 

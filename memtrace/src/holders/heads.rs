@@ -54,7 +54,6 @@ struct Anchor {
 }
 
 /// Forwards from an anchor. Each node comes with how the one before holds it.
-#[derive(Default)]
 struct Way {
     nodes: Vec<(Node, Label)>,
     /// Those that the last node holds.
@@ -185,7 +184,7 @@ fn adopt(graph: &mut Graph, goals: &Goals, container: &Node) -> bool {
 fn goals_among(graph: &Graph, goals: &Goals, holder: &Node, pointers: &[(u64, u64)]) -> Vec<(NodeId, Label)> {
     pointers
         .iter()
-        .filter_map(|(slot, value)| Some((*goals.nodes.get(value)?, label(graph, holder, *slot)?)))
+        .filter_map(|(slot, value)| Some((*goals.nodes.get(value)?, graph.terrain.label(holder, *slot)?)))
         .collect()
 }
 
@@ -257,7 +256,10 @@ fn to_next_link(graph: &Graph, goals: &Goals, start: Node, seen: &mut FxHashSet<
         let indices =
             std::iter::successors(Some(last), |index| Some(met[*index].1)).take_while(|index| *index > 0);
         let steps = indices.map(|index| {
-            (met[index].0.clone(), label(graph, &met[met[index].1].0, met[index].2).unwrap_or(Label::Field))
+            (
+                met[index].0.clone(),
+                graph.terrain.label(&met[met[index].1].0, met[index].2).unwrap_or(Label::Field),
+            )
         });
         let mut nodes: Vec<_> = steps.collect();
         nodes.reverse();
@@ -304,14 +306,6 @@ fn is_worth_following(graph: &Graph, node: &Node, value: u64) -> bool {
         && !matches!(object.class.role, Role::Class | Role::Function)
         && (object.references <= MOST_REFERENCES)
         && python.module_of(object).is_none()
-}
-
-fn label(graph: &Graph, holder: &Node, slot: u64) -> Option<Label> {
-    graph
-        .terrain
-        .python
-        .zip(holder.object.as_ref())
-        .map_or(Some(Label::Field), |(python, object)| python.label(object, slot))
 }
 
 /// Each with its slot.

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::native;
 use super::pages::Pages;
-use super::python::{Object, Python};
+use super::python::{Label, Object, Python};
 use crate::census::{Atlas, Spot};
 use crate::target::modules::module_around;
 
@@ -82,6 +82,14 @@ impl<'a> Terrain<'a> {
         });
         let kind = class.map_or(Kind::Bytes(block.end - block.start), Kind::Class);
         Node { block, object: None, kind, count: None }
+    }
+
+    /// `None` if `slot` holds no reference of the node's.
+    pub fn label(&self, node: &Node, slot: u64) -> Option<Label> {
+        match self.python.zip(node.object.as_ref()) {
+            Some((python, object)) => python.label(object, slot),
+            None => Some(Label::Field),
+        }
     }
 
     pub fn node_around(&self, address: u64) -> Option<Node> {

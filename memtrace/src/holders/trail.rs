@@ -146,8 +146,7 @@ impl<'a, 'g> Tracker<'a, 'g> {
     fn by_head(&mut self, trail: &Trail, chain: &Chain) -> Trail {
         let (joints, first) = (Joints::on(self.graph, trail), trail.first);
         let start = trail.nodes().nth(chain.steps.start).unwrap_or(first);
-        let (tree, reached, is_finished) =
-            self.flood(start, MOST_NODES_A_TRAIL, |graph, held, edge| joints.include(graph, held, edge));
+        let (tree, reached, is_finished) = self.flood(start, &joints);
         let head = reached.into_iter().rfind(|id| self.graph.node(*id).kind == chain.kind).unwrap_or(start);
         let mut edges = [&trail.edges[..chain.steps.start], &tree.path(start, head)].concat();
         if !is_finished {
@@ -165,20 +164,15 @@ impl<'a, 'g> Tracker<'a, 'g> {
         Trail { first, edges, end, fingerprint: rest.fingerprint.or(at_head) }
     }
 
-    /// Breadth first, over the edges that pass. Also says whether that came to its end.
-    fn flood(
-        &mut self,
-        start: NodeId,
-        most: usize,
-        passes: impl Fn(&Graph, NodeId, &Edge) -> bool,
-    ) -> (Tree, Vec<NodeId>, bool) {
+    /// Breadth first, over a chain's joints. Also says whether that came to its end.
+    fn flood(&mut self, start: NodeId, joints: &Joints) -> (Tree, Vec<NodeId>, bool) {
         let (mut tree, mut reached, mut next) = (Tree::default(), vec![start], 0);
-        while let Some(&id) = reached.get(next).filter(|_| !self.is_exhausted(next, most)) {
+        while let Some(&id) = reached.get(next).filter(|_| !self.is_exhausted(next, MOST_NODES_A_TRAIL)) {
             next += 1;
             for edge in self.graph.edges(id).to_vec() {
                 if let Source::Node(from) = edge.from
                     && from != start
-                    && passes(self.graph, id, &edge)
+                    && joints.include(self.graph, id, &edge)
                     && let Entry::Vacant(entry) = tree.0.entry(from)
                 {
                     entry.insert((id, edge));
