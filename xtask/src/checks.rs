@@ -39,14 +39,7 @@ const GUEST_TESTS: [&str; 7] = [
     "the_units_capabilities",
 ];
 
-/// Tests share the release build's dependencies, which saves minutes, but memtrace's own code keeps its checks.
-const BUILD_TESTS: [&str; 5] = [
-    "--workspace",
-    "--locked",
-    "--release",
-    "--config=profile.release.package.memtrace.overflow-checks=true",
-    "--config=profile.release.package.memtrace.debug-assertions=true",
-];
+const BUILD_TESTS: [&str; 3] = ["--workspace", "--locked", "--profile=checked"];
 
 /// Builds and fetches what the tests run, and returns the variables that tell them where it is.
 fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
@@ -61,9 +54,9 @@ fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
             .map(|name| python::environment(&shell, &format!("tests/requirements/{name}.txt")));
         anyhow::Ok([ml?, readers?, cuda::libraries(&shell)?])
     });
-    cmd!(shell, "cargo build --release --locked").run()?;
-    cmd!(shell, "cargo test {BUILD_TESTS...} --no-run").run()?;
-    let mut programs = vec![("BINARY".to_owned(), tools::target_folder(shell).join("release/memtrace"))];
+    // With the same targets as the tests, so that the dependencies get the same features and are built once.
+    cmd!(shell, "cargo build {BUILD_TESTS...} --bins --tests").run()?;
+    let mut programs = vec![("BINARY".to_owned(), tools::target_folder(shell).join("checked/memtrace"))];
     for version in python::VERSIONS {
         programs
             .push((format!("PYTHON_{}", version.replace('.', "_")), python::interpreter(shell, version)?));

@@ -53,7 +53,7 @@ impl Desk for TerminalDesk {
         self.say(Style::new(), "the probes are off; looking for what holds the leaks");
     }
 
-    fn take(&mut self, observation: &mut Observation) {
+    fn take(&mut self, observation: &mut Observation, _: Instant) {
         self.next_write = Instant::now() + RECORD_EVERY;
         if observation.is_finished && self.bulletin.open().next().is_some() {
             self.look(observation);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
@@ -56,6 +57,7 @@ pub struct Snapshot {
     pub(super) refusals: Vec<Refusal<Owner>>,
     pub(super) kills: Vec<Kill<Owner>>,
     pub subjects: Subjects,
+    pub taken_at: Instant,
     pub(super) new_stacks: NewStacks,
 }
 

@@ -1,7 +1,7 @@
 //! Turns what has been counted into plain data, at any moment of a watch and at its end.
 
 use std::collections::BTreeMap;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use super::naming::{Alarm, NewStacks, RawStack, Snapshot, StackKey};
 use super::traced::Traced;
@@ -122,7 +122,7 @@ impl Engine {
             clock,
             ..Observation::default()
         };
-        Snapshot { observation, tracks, refusals, kills, new_stacks, subjects }
+        Snapshot { observation, tracks, refusals, kills, new_stacks, subjects, taken_at: Instant::now() }
     }
 
     fn all_notes(&self, has_clock: bool) -> Vec<String> {

@@ -26,8 +26,8 @@ pub trait Desk: Send + 'static {
     fn has_new_leak(&mut self) -> bool;
     /// The search for holders at the end of a watch begins.
     fn tell_search(&mut self) {}
-    /// The last one is finished.
-    fn take(&mut self, observation: &mut Observation);
+    /// The last one is finished. Naming its stacks may have taken long since `taken_at`.
+    fn take(&mut self, observation: &mut Observation, taken_at: Instant);
     /// For a watch that has failed to begin.
     fn abandon(self);
 }
@@ -98,7 +98,7 @@ fn follow(
                 desk.tell_refusal(&Report::of_refusal(&refusal, &processes));
             }
             Ok(News::Snapshot(mut snapshot)) => {
-                let subjects = std::mem::take(&mut snapshot.subjects);
+                let (subjects, taken_at) = (std::mem::take(&mut snapshot.subjects), snapshot.taken_at);
                 let mut observation = namer.observation(*snapshot);
                 let kills = std::mem::take(&mut observation.kills);
                 heritage.add_stacks(&mut observation);
@@ -109,7 +109,7 @@ fn follow(
                 if is_last && searches.at_the_end {
                     seeker.search(&mut observation, &subjects, searches.time_limit, || desk.tell_search());
                 }
-                desk.take(&mut observation);
+                desk.take(&mut observation, taken_at);
                 if is_last {
                     return Some(observation);
                 } else if searches.for_new_leaks

@@ -81,7 +81,7 @@ impl JobDesk {
         (self.began.elapsed() / 20).clamp(least, most)
     }
 
-    fn look(&mut self, observation: &Observation) -> Report {
+    fn look(&mut self, observation: &Observation, taken_at: Instant) -> Report {
         let (began, report) = (Instant::now(), Report::new(observation, None));
         let mut changes = self.bulletin.update(&report);
         let prospects = Prospects::new(&report, observation, self.bulletin.open().cloned().collect());
@@ -90,7 +90,7 @@ impl JobDesk {
         }
         let jobs = self.board.change(|figures| figures.jobs.len().max(1));
         self.board.change_job(&self.key, |figures| {
-            (figures.prospects, figures.looked_at) = (prospects.clone(), Some(began))
+            (figures.prospects, figures.looked_at) = (prospects.clone(), Some(taken_at))
         });
         changes.iter().for_each(|change| self.tell_change(change, &prospects, observation));
         for notice in self.bulletin.new_holds() {
@@ -200,7 +200,7 @@ impl Desk for JobDesk {
         self.bulletin.has_new_leak()
     }
 
-    fn take(&mut self, observation: &mut Observation) {
+    fn take(&mut self, observation: &mut Observation, taken_at: Instant) {
         self.next_write = Instant::now() + self.pause(WRITE_EVERY);
         // A watch that ends before its job is taken up again.
         observation.is_finished &= observation.has_ended();
@@ -208,7 +208,7 @@ impl Desk for JobDesk {
         observation.notes.extend(self.notes.iter().cloned());
         self.board.change_job(&self.key, |figures| figures.readings = Readings::new(observation));
         let report =
-            (observation.is_finished || Instant::now() >= self.next_look).then(|| self.look(observation));
+            (observation.is_finished || Instant::now() >= self.next_look).then(|| self.look(observation, taken_at));
         observation.events = self.events.clone();
         self.record(observation);
         if let Some(report) = report.filter(|_| observation.is_finished) {

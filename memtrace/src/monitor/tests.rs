@@ -135,7 +135,7 @@ fn thirty_days_stay_bounded_and_a_leak_that_begins_after_them_is_found() {
     for day in 1..=30 {
         let mut observation = simulation.run(MINUTES_A_DAY, 0);
         assert_eq!(Report::new(&observation, None).titles(), [""; 0], "day {day}");
-        desk.take(&mut observation);
+        desk.take(&mut observation, std::time::Instant::now());
         sizes.push(path.metadata().unwrap().len());
         assert!(observation.processes.len() <= 257 && simulation.tracks.count_of_tracks() <= 257);
     }

@@ -69,8 +69,9 @@ fn forecast(
     if by_findings <= 0.0 {
         return None;
     }
+    // A job speeds up when the watch ends, but a monitor's watch lasts as long as its job.
+    let overhead = if observation.job.is_some() { 0.0 } else { observation.quality.estimated_overhead };
     // A leak can fill free heap for a while, or pin much more than its own size.
-    let overhead = observation.quality.estimated_overhead;
     let is_measurable = gauges.rise(&[Gauge::Unreclaimable], 0.0).is_some();
     let mut speeds = if is_measurable { gauges.recent_speeds(Gauge::Unreclaimable) } else { Vec::new() };
     speeds.iter_mut().for_each(|speed| *speed *= 1.0 + overhead);
