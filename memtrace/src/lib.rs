@@ -12,6 +12,8 @@ mod clock;
 mod elf;
 mod engine;
 mod follow;
+#[cfg(test)]
+mod fuzz;
 mod governor;
 mod holders;
 mod ledger;

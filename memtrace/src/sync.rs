@@ -1,7 +1,16 @@
-//! Locks that outlive a panic or a hang, so that one watch's trouble does not end the others.
+//! Threads, and locks that outlive a panic or a hang, so that one watch's trouble does not end the others.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
+
+/// The name tells in `top` what takes the time.
+pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    Builder::new()
+        .name(name.into())
+        .spawn(work)
+        .expect("no thread can be started; raise `ulimit -u` or TasksMax")
+}
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

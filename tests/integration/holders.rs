@@ -171,6 +171,19 @@ fn pytorchs_cycles_graphs_and_shared_tensors() {
 }
 
 #[test]
+fn interleaved_chains_lead_to_the_buffer_that_every_layer_has() {
+    needs_tracing!();
+    let job = Job::start(Command::new(provided("PYTHON_ML")).arg(source("moving_averages.py")));
+    let outcome = Tracer::watch(&job, &[&FLAGS[..2], &["--steps", "300"]].concat());
+    let held: Vec<String> = outcome.with_verdict("leak").iter().map(|it| it["held_by"].to_string()).collect();
+    let is_named = |links: &String| links.contains("LerpBackward0") && links.contains("average of Centre");
+    assert!(
+        is_named(&held[0]) && held.iter().all(|it| is_named(it) || !it.contains(" of Centre")),
+        "{held:?}"
+    );
+}
+
+#[test]
 fn no_holders_skips_the_search() {
     needs_tracing!();
     let program = Program::build_with("c++", &["holders.cpp"], &[]);

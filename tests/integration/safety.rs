@@ -98,3 +98,43 @@ fn a_program_that_is_overwritten_gets_fresh_probes() {
     Tracer::watch(&job, &["--steps", "500", "--step-on", STEP_LINES]).leak_in("steady_leak");
     job.assert_goes_on();
 }
+
+#[test]
+fn made_up_unwind_rules_and_dwarf_cost_only_their_own_details() {
+    needs_tracing!();
+    let program = Program::build(&["odd_frames.c"], &[]);
+    let garbage = format!("--update-section=.debug_abbrev={}", source("odd_frames.c").display());
+    assert!(Command::new("objcopy").arg(garbage).arg(&program.path).status().unwrap().success());
+    let outcome = Tracer::until_done(&program.start(&[]), &[]);
+    assert_eq!(outcome.outstanding("under_endless_rule", "heap"), (1, 1000));
+    assert_eq!(outcome.outstanding("signal_oneself", "heap"), (1, 3000));
+    let mut stacks = outcome.list("outstanding").iter();
+    assert!(stacks.any(|it| has_function(it, "in_realigned_frame") && has_function(it, "_start")));
+}
+
+#[test]
+fn a_report_does_not_follow_another_users_link() {
+    needs_tracing!();
+    let folder = open_folder();
+    let (precious, link) = (folder.path().join("precious"), folder.path().join("report.json"));
+    std::fs::write(&precious, "root's").unwrap();
+    std::os::unix::fs::symlink(&precious, &link).unwrap();
+    for (owner, is_refused) in [(65534, true), (0, false)] {
+        std::os::unix::fs::lchown(&link, Some(owner), None).unwrap();
+        let outcome = Outcome::of(memtrace().args(["run", "--json"]).arg(&link).arg("true"));
+        assert_eq!(outcome.stderr.contains("another user's symbolic link"), is_refused);
+        assert_eq!(std::fs::read_to_string(&precious).unwrap() == "root's", is_refused);
+    }
+}
+
+#[test]
+fn the_monitor_records_no_program_whose_memory_its_user_may_not_read() {
+    needs_tracing!();
+    let (program, state) = (Program::build(&["node_job.c"], &[]), open_folder());
+    let script = r#"install -m 711 "$0" "$0-closed"; run() { exec setpriv --reuid 65534 sh -c 'exec "$0" 0' "$1"; }
+        run "$0-closed" >/dev/null & sleep 2; run "$0" & wait"#;
+    let shell = Job::start(Command::new("sh").args(["-c", script]).arg(&program.path));
+    let monitor = Monitor::under(shell.pid(), program.folder.path(), state.path(), &[]);
+    wait_until("the open one is watched", || monitor.sum("memtrace_job_steps_total") > 100.0);
+    assert_eq!(monitor.events("job_started").len(), 1);
+}

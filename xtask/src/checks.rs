@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 use crate::guest::{self, Guest};
 use crate::{cuda, ebpf, python, python_layouts, tools};
 
-const SYSTEM_PROGRAMS: [(&str, &str); 15] = [
+const SYSTEM_PROGRAMS: [(&str, &str); 16] = [
     ("/usr/lib/x86_64-linux-gnu/libjemalloc_pic.a", "libjemalloc-dev"),
     ("/usr/lib/x86_64-linux-gnu/libtcmalloc_minimal.so.4", "libtcmalloc-minimal4"),
     ("/usr/lib/x86_64-linux-gnu/libmimalloc.so.2", "libmimalloc-dev"),
@@ -19,6 +19,7 @@ const SYSTEM_PROGRAMS: [(&str, &str); 15] = [
     ("tmux", "tmux"),
     ("unshare", "util-linux"),
     ("mount", "mount"),
+    ("bwrap", "bubblewrap"),
     ("chromium", "chromium"),
     // For its pprof.
     ("go", "golang-go"),
@@ -62,11 +63,22 @@ fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
             .push((format!("PYTHON_{}", version.replace('.', "_")), python::interpreter(shell, version)?));
     }
     programs.push(("PYTHON_CONDA".to_owned(), python::conda_interpreter(shell, "3.10")?));
+    programs.push(("CET_LIBC".to_owned(), libc_with_endbr64(shell)?));
     let prometheus = tools::unpacked(shell, "prometheus", || Ok(vec!["prometheus".into()]))?;
     programs.push(("PROMETHEUS".to_owned(), prometheus.join("usr/bin")));
     let downloads = with_frameworks.join().ok().context("the download panicked")??;
     programs.extend(["PYTHON_ML", "PYTHON_READERS", "CUDA"].map(str::to_owned).into_iter().zip(downloads));
     Ok(programs.into_iter().map(|(name, path)| (format!("MEMTRACE_TEST_{name}"), path)).collect())
+}
+
+/// The folder of a glibc that is built for Intel's CET, as those of Ubuntu and Red Hat are.
+fn libc_with_endbr64(shell: &Shell) -> Result<PathBuf> {
+    let prefix = tools::cache()?.join("cet-libc");
+    let folder = prefix.join("x86_64-conda-linux-gnu/sysroot/lib64");
+    if !folder.join("libc.so.6").exists() {
+        tools::conda_package(shell, &prefix, "sysroot_linux-64=2.34")?;
+    }
+    Ok(folder)
 }
 
 pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
@@ -113,16 +125,20 @@ fn guest_script(shell: &Shell, tests: &[String]) -> Result<String> {
     let variables = provide(shell)?.into_iter().map(|(name, path)| format!("{name}={}", path.display()));
     let built = cmd!(shell, "cargo test {BUILD_TESTS...} --no-run --message-format json-render-diagnostics")
         .read()?;
-    let messages = built.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-    let program = (messages.filter(|message| message["target"]["name"] == "integration"))
-        .find_map(|message| Some(message["executable"].as_str()?.to_owned()))
-        .context("cargo built no integration tests")?;
+    let program = test_program(&built, "integration").context("cargo built no integration tests")?;
     let tests = if tests.is_empty() { GUEST_TESTS.map(str::to_owned).to_vec() } else { tests.to_vec() };
     let words = (["env", "CI=true", "MEMTRACE_TEST_GUEST=true"].map(str::to_owned).into_iter())
         .chain(variables)
         .chain([program, "--include-ignored".into(), "--test-threads=1".into(), "--color=never".into()])
         .chain(tests);
     Ok(words.map(|word| quoted(&word)).collect::<Vec<_>>().join(" "))
+}
+
+/// From cargo's JSON messages.
+pub fn test_program(messages: &str, name: &str) -> Option<String> {
+    let messages = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    (messages.filter(|message| message["target"]["name"] == name && message["profile"]["test"] == true))
+        .find_map(|message| Some(message["executable"].as_str()?.to_owned()))
 }
 
 pub fn lint(shell: &Shell) -> Result<()> {

@@ -4,7 +4,9 @@ mod bench;
 mod checks;
 mod cuda;
 mod demo;
+mod dist;
 mod ebpf;
+mod fuzz;
 mod guest;
 mod python;
 mod python_layouts;
@@ -54,6 +56,21 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Run libFuzzer on the parsers of what a target controls
+    Fuzz {
+        /// For each target
+        #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
+        /// [default: all]
+        #[arg(value_parser = fuzz::TARGETS)]
+        targets: Vec<String>,
+    },
+    /// Pack a static binary with its unit, manual page and completions into target/dist
+    Dist {
+        /// Then install from the tarball, from git and from `cargo package`, and find a leak with each
+        #[arg(long)]
+        check: bool,
+    },
     /// Run rustfmt, clippy, ruff and mypy, and check that generated files match their sources
     Lint,
     /// Rebuild the committed eBPF object
@@ -72,6 +89,12 @@ fn main() -> Result<()> {
         Task::Bench { arguments } => bench::run(&shell, &arguments),
         Task::Soak { arguments } => bench::soak(&shell, &arguments),
         Task::BenchHolders { arguments } => bench::holders(&shell, &arguments),
+        Task::Fuzz { seconds, targets } => fuzz::run(&shell, &targets, seconds),
+        Task::Dist { check } => {
+            let tarball = dist::pack(&shell)?;
+            println!("{}", tarball.display());
+            if check { dist::check_installs(&shell, &tarball) } else { Ok(()) }
+        }
         Task::Lint => checks::lint(&shell),
         Task::BuildEbpf => ebpf::Toolchain::fetch(&shell)?.update(),
         Task::PythonLayouts => python_layouts::update(&shell),

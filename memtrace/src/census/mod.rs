@@ -8,7 +8,7 @@ mod glibc;
 mod pools;
 mod region;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod types;
 
 use std::ops::Range;

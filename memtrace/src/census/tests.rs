@@ -96,6 +96,27 @@ fn chunks() -> impl Strategy<Value = Vec<(u64, bool)>> {
 /// The header of a 16 KiB pool of 32-byte blocks, all handed out, ten of them live.
 const POOL_HEAD: [u64; 6] = [10, 0, 0, 0, 1 << 32, (16384 - 32) << 32 | 16368];
 
+/// A seed for `count_garbage`: a pool, and a heap after it.
+pub fn small_heap() -> Vec<u8> {
+    let (heap, _) = HeapImage::of_chunks(&[(3, true), (9, false), (2, true), (30, true)].repeat(8));
+    let mut words = [&POOL_HEAD[..], &[0; 2042], &heap.words].concat();
+    words[2042..2048].copy_from_slice(&[BASE + 0x30, 0, 8192, 8192, 0, 0]);
+    bytemuck::cast_slice(&words).to_vec()
+}
+
+pub fn count_garbage(bytes: &[u8]) {
+    let words: Vec<u64> = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
+    for start in [0, 2048].into_iter().filter(|start| *start < words.len()) {
+        let absent_pages = vec![u64::from(bytes[bytes.len() - 1] ^ 0x80)];
+        let image = HeapImage { absent_pages, ..HeapImage::new(words[start..].to_vec()) };
+        for area in [Area::MainHeap, Area::Anonymous] {
+            assert_eq!(total(&image.census(area).unwrap()), image.resident());
+            chart(&image, &[(image.range(), area)], Instant::now() + std::time::Duration::from_secs(60))
+                .unwrap();
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

@@ -13,7 +13,7 @@ use crate::report::units::{binary_bytes, inert};
 use crate::series::MemoryKind;
 use crate::stacks::python::Unsupported;
 use crate::target::memory::Memory;
-use crate::target::modules::Module;
+use crate::target::modules::{Module, unopened_libraries};
 use crate::target::{Pid, Target, TargetError};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -113,10 +113,16 @@ impl Checks {
     fn process(&mut self, pid: Pid) -> Result<(), TargetError> {
         let target = Target::open(pid)?;
         let memory = Memory::open(pid).map_err(|error| TargetError::Unreadable(pid, error))?;
-        target.check_architecture()?;
+        target.check_architecture().and(target.check_namespace())?;
         self.add(Grade::Ok, format!("process {pid} can be read: {}", target.command()));
         let mut catalogue = Catalogue::new(None);
         let mut modules = catalogue.binaries.modules_of(&target);
+        for path in unopened_libraries(pid, &modules) {
+            self.add(
+                Grade::Limited,
+                format!("{path} cannot be opened, so it gets no probes and no names; a FUSE mount needs allow_root"),
+            );
+        }
         modules.dedup_by_key(|module| module.id);
         let (mut has_heap, mut has_hook, mut clock) = (false, false, None);
         for module in &modules {

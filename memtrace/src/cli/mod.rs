@@ -18,6 +18,7 @@ use clap::error::ErrorKind;
 use self::arguments::{Arguments, Command};
 use crate::monitor;
 use crate::report::units::inert;
+use crate::stacks::dwarf;
 
 const FAILED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
@@ -28,6 +29,9 @@ const LEAK_FOUND: u8 = 3;
 struct WrongUsage(String);
 
 pub fn main() -> ExitCode {
+    if dwarf::is_asked_for() {
+        return dwarf::serve().map_or(FAILED.into(), |()| ExitCode::SUCCESS);
+    }
     let launched = Instant::now();
     env_logger::Builder::from_env(env_logger::Env::new().filter_or("MEMTRACE_LOG", "off")).init();
     let outcome = match Arguments::from_environment().map(|arguments| arguments.command) {

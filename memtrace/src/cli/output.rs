@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use console::Term;
+use nix::unistd::geteuid;
 
 use super::arguments::{ViewOptions, WatchOptions};
 use super::{WrongUsage, launch};
@@ -70,12 +71,27 @@ fn cannot_write(path: &Path, flag: &str, error: &io::Error) -> anyhow::Error {
     )
 }
 
+/// In a folder of the job's user, a link could lead root to any file.
+fn open_existing(path: &Path) -> io::Result<File> {
+    let is_trusted = |owner| {
+        owner == 0 || owner == geteuid().as_raw() || launch::caller().is_some_and(|it| it.0.as_raw() == owner)
+    };
+    match File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(path) {
+        Err(error) if error.raw_os_error() == Some(libc::ELOOP) => {
+            let link = path.symlink_metadata()?;
+            if !(link.is_symlink() && is_trusted(link.uid())) {
+                return Err(io::Error::other("it is another user's symbolic link"));
+            }
+            File::options().write(true).open(path)
+        }
+        file => file,
+    }
+}
+
 impl ReportFile {
     fn open(path: &Path, flag: &'static str) -> io::Result<Self> {
         let (file, is_new) = match File::create_new(path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                (File::options().write(true).open(path)?, false)
-            }
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => (open_existing(path)?, false),
             file => (file?, true),
         };
         if let Some((user, group)) = launch::caller().filter(|_| is_new) {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use console::Term;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use signal_hook::flag;
 use tokio::sync::{mpsc, watch};
 
 use super::arguments::WatchOptions;
@@ -18,7 +18,7 @@ use super::desk::TerminalDesk;
 use super::output::{self, Outputs};
 use super::status::StatusLine;
 use super::{LEAK_FOUND, WrongUsage, launch, say};
-use crate::engine::{Alarm, Driver, Engine, Settings, Snapshot, Status};
+use crate::engine::{Alarm, Driver, Engine, Settings, Snapshot, Status, suspension};
 use crate::follow::{Follower, Heritage, Searches, TIME_LIMIT};
 use crate::probes::kernel::{self, Kernel};
 use crate::recording::Writer;
@@ -28,6 +28,7 @@ use crate::target::{Pid, Target, TargetError};
 const STATUS_EVERY: Duration = Duration::from_millis(200);
 /// How long a command that shares our Ctrl-C gets to end before we leave it.
 const GRACE: Duration = Duration::from_secs(3);
+const LONGEST_COMMAND: usize = 60;
 
 enum Job {
     Running(Vec<Target>),
@@ -36,7 +37,7 @@ enum Job {
 
 pub fn attach(pids: &[Pid], options: &WatchOptions, launched: Instant) -> Result<u8> {
     let targets = pids.iter().map(|pid| Target::open(*pid)).collect::<Result<Vec<_>, _>>()?;
-    targets.iter().try_for_each(Target::check_architecture)?;
+    targets.iter().try_for_each(|target| target.check_architecture().and(target.check_namespace()))?;
     drive(Job::Running(targets), options, launched)
 }
 
@@ -47,10 +48,10 @@ pub fn run(command: &[OsString], options: &WatchOptions, launched: Instant) -> R
 #[tokio::main(flavor = "current_thread")]
 async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8> {
     // A file size limit must fail a write, and not end the watch. A command gets the default action back.
-    let _too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
+    flag::register(libc::SIGXFSZ, Arc::default())?;
     let (writer, outputs) = open_files(options)?;
-    let mut signals = Signals::new()?;
-    let stop = Arc::new(AtomicBool::new(false));
+    let stop = stop_flag()?;
+    suspension::delay_stop_signals()?;
     let (status_sender, mut statuses) = watch::channel(Status::default());
     let (line_sender, mut lines) = mpsc::unbounded_channel::<String>();
     let desk = TerminalDesk::new(writer, line_sender, output::style(Term::stderr(), &options.view));
@@ -64,6 +65,7 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
     let follower = Follower::spawn(desk, Heritage::default(), searches);
     // A command's own output shares the terminal, and the line would garble it.
     let status_line = matches!(job, Job::Running(_)).then(|| StatusLine::new(options.steps));
+    let greeting = greeting(&job);
     let mut link =
         Link { stop: stop.clone(), statuses: status_sender, next_status: Instant::now(), follower };
     let engine_options = options.clone();
@@ -80,14 +82,13 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
     let (report, command) = loop {
         tokio::select! {
             outcome = &mut engine => break outcome.context("memtrace has a bug; please report the lines above")??,
-            () = signals.next() => stop.store(true, Ordering::Relaxed),
             Some(line) = lines.recv() => {
                 status_line.iter().for_each(StatusLine::clear);
                 let _ = std::io::stderr().write_all(line.as_bytes());
             }
             Ok(()) = statuses.changed() => {
                 if !std::mem::replace(&mut has_begun, true) {
-                    say("watching; Ctrl-C ends the watch and prints the report");
+                    say(&greeting);
                 }
                 let status = *statuses.borrow();
                 status_line.iter().for_each(|line| line.show(&status));
@@ -99,7 +100,7 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
         .for_each(|line| _ = std::io::stderr().write_all(line.as_bytes()));
     let written = outputs.write(&report, &options.view);
     let command_status = match command {
-        Some(child) => wait_for(child, &mut signals, stop.load(Ordering::Relaxed)).await?,
+        Some(child) => wait_for(child, &stop)?,
         None => 0,
     };
     written?;
@@ -108,6 +109,19 @@ async fn drive(job: Job, options: &WatchOptions, launched: Instant) -> Result<u8
     } else {
         command_status
     })
+}
+
+/// It names the process, since a PID from inside a container may be a stranger's here.
+fn greeting(job: &Job) -> String {
+    let mut text = "watching; Ctrl-C ends the watch and prints the report".to_owned();
+    if let Job::Running(targets) = job
+        && let Some(first) = targets.first()
+    {
+        let command = first.command();
+        text +=
+            &format!(". Process {} is {}", first.pid, console::truncate_str(&command, LONGEST_COMMAND, "…"));
+    }
+    text
 }
 
 /// Before the watch, so that a bad path is found early.
@@ -188,9 +202,9 @@ fn trace(
 }
 
 /// The end of the watch is not the end of the job: the command is never signalled.
-async fn wait_for(mut child: Child, signals: &mut Signals, was_signalled: bool) -> Result<u8> {
-    let mut deadline = was_signalled.then(|| Instant::now() + GRACE);
-    if deadline.is_none() && child.try_wait()?.is_none() {
+fn wait_for(mut child: Child, stop: &AtomicBool) -> Result<u8> {
+    let mut deadline = None;
+    if !stop.load(Ordering::Relaxed) && child.try_wait()?.is_none() {
         say(&format!("the probes are off; waiting for the command (pid {}) to end", child.id()));
     }
     loop {
@@ -201,28 +215,19 @@ async fn wait_for(mut child: Child, signals: &mut Signals, was_signalled: bool) 
             say(&format!("the command (pid {}) is still running", child.id()));
             return Ok(0);
         }
-        if tokio::time::timeout(Duration::from_millis(50), signals.next()).await.is_ok() {
+        if stop.load(Ordering::Relaxed) {
             deadline.get_or_insert(Instant::now() + GRACE);
         }
+        std::thread::sleep(Duration::from_millis(50));
     }
 }
 
-struct Signals([Option<Signal>; 3]);
-
-impl Signals {
-    fn new() -> Result<Self> {
-        // Under nohup a hang-up is ignored, and a command must inherit that.
-        let ignored = procfs::process::Process::myself()?.status()?.sigign;
-        let hangup =
-            (ignored >> (libc::SIGHUP - 1) & 1 == 0).then(|| signal(SignalKind::hangup())).transpose()?;
-        Ok(Self([Some(signal(SignalKind::interrupt())?), Some(signal(SignalKind::terminate())?), hangup]))
+/// It is set by the signal handler itself, so the watch ends even while stderr's reader stalls.
+fn stop_flag() -> Result<Arc<AtomicBool>> {
+    let stop = Arc::<AtomicBool>::default();
+    let hangup = Some(libc::SIGHUP).filter(|signal| !suspension::is_ignored(*signal));
+    for signal in [libc::SIGINT, libc::SIGTERM].into_iter().chain(hangup) {
+        flag::register(signal, stop.clone())?;
     }
-
-    async fn next(&mut self) {
-        std::future::poll_fn(|context| {
-            let has_come = self.0.iter_mut().flatten().any(|signal| signal.poll_recv(context).is_ready());
-            if has_come { std::task::Poll::Ready(()) } else { std::task::Poll::Pending }
-        })
-        .await;
-    }
+    Ok(stop)
 }

@@ -2,13 +2,24 @@
 
 use std::ops::Range;
 
-use gimli::{BaseAddresses, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, OpKind};
+use object::LittleEndian;
+use object::elf::Rela64;
+use object::read::elf::Sym;
 
+use super::symbols::is_definition;
 use super::{Binary, Segment};
 
 /// No function that we look into is longer; the interpreter's loop is about 60 KB.
 const LONGEST_FUNCTION: u64 = 1 << 20;
+
+const MOST_CONTINUATIONS: usize = 64;
+/// Of one function's jumps out of itself, so many are followed.
+const MOST_EXITS: usize = 4096;
+const MOST_IMPORTS: usize = 16;
+const MOST_RELOCATIONS: usize = 4 << 20;
+/// An interpreter has about 3 MB of code.
+const MOST_SEARCHED_CODE: u64 = 256 << 20;
 
 const LEA: u8 = 0x8d;
 
@@ -33,24 +44,8 @@ impl Binary {
         decode(code.unwrap_or_default(), function.start)
     }
 
-    /// The extent of the function around `address`, by its unwind information, which stripping keeps.
-    pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
-        let section = self.eh_frame.as_ref()?;
-        let frames = EhFrame::new(section, LittleEndian);
-        let bases = BaseAddresses::default().set_eh_frame(section.address);
-        let entry = match &self.eh_frame_hdr {
-            Some(index) => {
-                let bases = bases.set_eh_frame_hdr(index.address);
-                let index = EhFrameHdr::new(index, LittleEndian).parse(&bases, 8).ok()?;
-                index.table()?.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset)
-            }
-            None => frames.fde_for_address(&bases, address, EhFrame::cie_from_offset),
-        };
-        entry.ok().map(|entry| entry.initial_address()..entry.end_address())
-    }
-
     /// How often the code takes `address` as a value: as an immediate, or relative to the instruction pointer.
-    pub fn mentions(&self, address: u64) -> usize {
+    pub fn mentions(&self, address: u64) -> Option<usize> {
         let in_segment = |segment: &Segment| {
             let code = self
                 .bytes
@@ -60,11 +55,26 @@ impl Binary {
                 let [opcode, _, operand @ ..] = **bytes;
                 let operand = i64::from(i32::from_le_bytes(operand)) as u64;
                 operand == address
-                    || (opcode == LEA && operand.wrapping_add(segment.address + *index as u64 + 6) == address)
+                    || (opcode == LEA
+                        && operand.wrapping_add(segment.addresses.start.wrapping_add(*index as u64 + 6))
+                            == address)
             };
             code.array_windows().enumerate().filter(is_mention).count()
         };
-        self.code_segments().map(in_segment).sum()
+        let bytes =
+            self.code_segments().map(|it| it.offsets.end - it.offsets.start).fold(0, u64::saturating_add);
+        (bytes <= MOST_SEARCHED_CODE).then(|| self.code_segments().map(in_segment).sum())
+    }
+
+    /// The function that a GOT slot names, if this binary defines it too.
+    fn own_import(&self, slot: u64) -> Option<u64> {
+        let mut relocations = self.relocations.iter().flatten().flat_map(|section| {
+            let count = (section.len() / size_of::<Rela64<LittleEndian>>()).min(MOST_RELOCATIONS);
+            object::slice_from_bytes::<Rela64<LittleEndian>>(section, count).map_or(&[][..], |(all, _)| all)
+        });
+        let relocation = relocations.find(|relocation| relocation.r_offset.get(LittleEndian) == slot)?;
+        let symbol = self.exported.as_ref()?.entries().get(relocation.r_sym(LittleEndian, false) as usize)?;
+        is_definition(symbol).then(|| symbol.st_value(LittleEndian))
     }
 
     /// The GOT slot through which `jump` leaves, directly or by a PLT stub.
@@ -85,14 +95,17 @@ impl Binary {
 
     /// The code that `function` jumps into: its own cold parts, and its tail calls.
     pub fn continuations(&self, function: &Range<u64>) -> Vec<Range<u64>> {
-        let mut found: Vec<Range<u64>> = Vec::new();
+        let (mut found, mut imports): (Vec<Range<u64>>, _) = (Vec::new(), 0..MOST_IMPORTS);
         let target = |jump: &Instruction| match self.import_slot(jump) {
-            Some(slot) => self.own_import(slot),
+            Some(slot) => imports.next().and_then(|_| self.own_import(slot)),
             None => jump_target(jump),
         };
         let leaves = |jump: &&Instruction| jump_target(jump).is_none_or(|target| !function.contains(&target));
-        for target in self.instructions(function).iter().filter(leaves).filter_map(target) {
-            if !function.contains(&target) && !found.iter().any(|known| known.contains(&target)) {
+        for target in self.instructions(function).iter().filter(leaves).filter_map(target).take(MOST_EXITS) {
+            if found.len() < MOST_CONTINUATIONS
+                && !function.contains(&target)
+                && !found.iter().any(|known| known.contains(&target))
+            {
                 found.extend(self.function_at(target));
             }
         }

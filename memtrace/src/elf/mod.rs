@@ -1,23 +1,35 @@
 //! The executables and libraries of a target, each opened once however many processes map it.
+//!
+//! Their owner may have made them up, so every table has a limit. `docs/security.md` lists them.
 
 pub mod code;
+pub mod frames;
+mod names;
+mod symbols;
+mod truncation;
 
 use std::fs::File;
 use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use memmap2::{Mmap, UncheckedAdvice};
-use object::read::elf::{ElfFile64, ProgramHeader};
-use object::{
-    Architecture, LittleEndian, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget,
-    SymbolKind,
-};
+use object::elf::{self, FileHeader64, SectionHeader64};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable};
+use object::{LittleEndian, SectionIndex};
 
-type Elf<'a> = ElfFile64<'a, LittleEndian>;
+pub use self::names::{demangle, without_templates};
+use self::symbols::Table;
+pub use self::symbols::{Symbol, Symbols};
+
+const MOST_SEGMENTS: usize = 256;
+const MOST_SECTIONS: usize = 1024;
+const LARGEST_SECTION_NAMES: u64 = 64 << 10;
+const LARGEST_UNWIND_SECTION: usize = 256 << 20;
+const GO_SECTIONS: [&str; 3] = [".go.buildinfo", ".note.go.buildid", ".gopclntab"];
 
 /// An open ELF file. It stays readable after it is deleted and after the target has gone.
 pub struct Binary {
@@ -27,20 +39,37 @@ pub struct Binary {
     pub is_go: bool,
     /// Whether it names a dynamic loader.
     pub is_dynamic: bool,
+    pub has_dwarf: bool,
     /// Of all that is loaded.
     pub addresses: Range<u64>,
     /// The segment that ends with the variables that start as zeroes.
     pub variables: Range<u64>,
     pub eh_frame: Option<Section>,
     pub eh_frame_hdr: Option<Section>,
+    /// What leads to a separate debug file.
+    pub build_id_note: Option<Section>,
+    pub debug_link: Option<Section>,
+    pub stamp: Stamp,
+    exported: Option<Table>,
+    local: Option<Table>,
+    /// Those of its calls through the PLT, and the others.
+    relocations: [Option<Section>; 2],
     file: File,
-    stamp: Option<(u64, SystemTime)>,
     bytes: Arc<Mmap>,
     segments: Vec<Segment>,
 }
 
+/// Tells a file from any other, and from itself once it is written to.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stamp {
+    device: u64,
+    inode: u64,
+    bytes: u64,
+    modified: SystemTime,
+}
+
 struct Segment {
-    address: u64,
+    addresses: Range<u64>,
     offsets: Range<u64>,
     is_code: bool,
 }
@@ -52,76 +81,91 @@ pub struct Section {
     range: Range<usize>,
 }
 
-/// Addresses are those of the file, before it is loaded.
-#[derive(Clone, Copy, Debug)]
-pub struct Symbol<'a> {
-    pub name: &'a str,
-    pub address: u64,
-    pub size: u64,
-    pub is_function: bool,
+struct Sections<'a> {
+    table: SectionTable<'a, FileHeader64<LittleEndian>>,
+    bytes: &'a Arc<Mmap>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Symbols {
-    Exported,
-    /// Also `.symtab`, which can be half a million entries.
-    All,
+impl<'a> Sections<'a> {
+    /// The loader needs none, so a program may run with broken ones. Then there are none.
+    fn of(header: &FileHeader64<LittleEndian>, bytes: &'a Arc<Mmap>) -> Self {
+        let is_modest = |table: &SectionTable<'a, _>| {
+            let names = header.shstrndx(LittleEndian, &bytes[..]).ok();
+            let names: Option<&SectionHeader64<LittleEndian>> =
+                names.and_then(|index| table.section(SectionIndex(index as usize)).ok());
+            table.len() <= MOST_SECTIONS
+                && names.is_some_and(|names| names.sh_size(LittleEndian) <= LARGEST_SECTION_NAMES)
+        };
+        let table = header.sections(LittleEndian, &bytes[..]).ok().filter(is_modest);
+        Self { table: table.unwrap_or_default(), bytes }
+    }
+
+    fn content(&self, header: &SectionHeader64<LittleEndian>) -> Option<Section> {
+        let (start, size) = header.file_range(LittleEndian)?;
+        let range = start as usize..start.checked_add(size)? as usize;
+        self.bytes.get(range.clone())?;
+        Some(Section { address: header.sh_addr(LittleEndian), bytes: self.bytes.clone(), range })
+    }
+
+    fn named(&self, name: &str) -> Option<Section> {
+        self.content(self.table.section_by_name(LittleEndian, name.as_bytes())?.1)
+    }
+
+    fn symbols(&self, kind: u32) -> Option<Table> {
+        let header = self.table.iter().find(|header| header.sh_type(LittleEndian) == kind)?;
+        let strings = self.table.section(header.link(LittleEndian)).ok()?;
+        Some(Table { entries: self.content(header)?, strings: self.content(strings)? })
+    }
 }
 
 impl Binary {
     /// `None` for anything but a 64-bit x86 ELF file.
     pub fn new(file: File, path: &str) -> Option<Self> {
+        truncation::read_zeroes_past_the_end();
         // SAFETY: the bytes are parsed as untrusted, and the target maps this file in the same way.
         let bytes = Arc::new(unsafe { Mmap::map(&file) }.ok()?);
-        let elf = Elf::parse(&**bytes).ok().filter(|elf| elf.architecture() == Architecture::X86_64)?;
-        let section = |name| {
-            let section = elf.section_by_name(name)?;
-            let (start, size) = section.file_range()?;
-            let range = start as usize..start.checked_add(size)? as usize;
-            bytes.get(range.clone())?;
-            Some(Section { address: section.address(), bytes: bytes.clone(), range })
-        };
-        let headers = elf.elf_program_headers().iter();
-        let loaded = headers.clone().filter(|header| header.p_type(LittleEndian) == object::elf::PT_LOAD);
-        let starts = loaded.clone().map(|header| header.p_vaddr(LittleEndian));
-        let ends = loaded
-            .clone()
-            .map(|header| header.p_vaddr(LittleEndian).saturating_add(header.p_memsz(LittleEndian)));
-        let segments = (loaded.clone())
-            .map(|header| {
-                let (offset, size) = header.file_range(LittleEndian);
-                Segment {
-                    address: header.p_vaddr(LittleEndian),
-                    offsets: offset..offset.saturating_add(size),
-                    is_code: header.p_flags(LittleEndian) & object::elf::PF_X != 0,
-                }
+        let header = FileHeader64::<LittleEndian>::parse(&bytes[..]).ok()?;
+        header.endian().ok().filter(|_| header.e_machine(LittleEndian) == elf::EM_X86_64)?;
+        let headers = header.program_headers(LittleEndian, &bytes[..]).ok()?.iter().take(MOST_SEGMENTS);
+        let from = |start: u64, size: u64| start..start.saturating_add(size);
+        let segments: Vec<Segment> = (headers.clone().filter(|it| it.p_type(LittleEndian) == elf::PT_LOAD))
+            .map(|it| Segment {
+                addresses: from(it.p_vaddr(LittleEndian), it.p_memsz(LittleEndian)),
+                offsets: from(it.p_offset(LittleEndian), it.p_filesz(LittleEndian)),
+                is_code: it.p_flags(LittleEndian) & elf::PF_X != 0,
             })
             .collect();
-        let data = loaded
-            .max_by_key(|header| header.p_memsz(LittleEndian).saturating_sub(header.p_filesz(LittleEndian)));
-        let (start, size) =
-            data.map_or((0, 0), |header| (header.p_vaddr(LittleEndian), header.p_memsz(LittleEndian)));
-        let go_sections = [".go.buildinfo", ".note.go.buildid", ".gopclntab"];
+        let length = |range: &Range<u64>| range.end - range.start;
+        let data = segments.iter().max_by_key(|it| length(&it.addresses).saturating_sub(length(&it.offsets)));
+        let loaded = segments.iter().map(|segment| segment.addresses.clone());
+        let sections = Sections::of(header, &bytes);
+        let for_unwinding = |name| sections.named(name).filter(|it| it.len() <= LARGEST_UNWIND_SECTION);
         let path = path.strip_suffix(" (deleted)").unwrap_or(path);
         Some(Self {
             name: path.rsplit('/').next().unwrap_or(path).to_owned(),
             path: path.to_owned(),
-            is_go: go_sections.iter().any(|name| elf.section_by_name(name).is_some()),
-            is_dynamic: headers.clone().any(|header| header.p_type(LittleEndian) == object::elf::PT_INTERP),
-            variables: start..start.saturating_add(size),
-            eh_frame: section(".eh_frame"),
-            eh_frame_hdr: section(".eh_frame_hdr"),
-            addresses: starts.min().unwrap_or(0)..ends.max().unwrap_or(0),
+            is_go: GO_SECTIONS.iter().any(|name| sections.named(name).is_some()),
+            is_dynamic: headers.clone().any(|header| header.p_type(LittleEndian) == elf::PT_INTERP),
+            has_dwarf: [".debug_info", ".zdebug_info"].iter().any(|name| sections.named(name).is_some()),
+            addresses: loaded.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default(),
+            variables: data.map(|data| data.addresses.clone()).unwrap_or_default(),
+            eh_frame: for_unwinding(".eh_frame"),
+            eh_frame_hdr: for_unwinding(".eh_frame_hdr"),
+            build_id_note: sections.named(".note.gnu.build-id"),
+            debug_link: sections.named(".gnu_debuglink"),
+            exported: sections.symbols(elf::SHT_DYNSYM),
+            local: sections.symbols(elf::SHT_SYMTAB),
+            relocations: [".rela.plt", ".rela.dyn"].map(|name| sections.named(name)),
             segments,
-            stamp: stamp(&file),
+            stamp: Stamp::of(&file)?,
             file,
-            bytes,
+            bytes: bytes.clone(),
         })
     }
 
     /// Whether the file was written over. Offsets from before would put probes in mid-instruction.
     pub fn has_changed(&self) -> bool {
-        stamp(&self.file) != self.stamp
+        Stamp::of(&self.file) != Some(self.stamp)
     }
 
     /// A path to this very file, whatever namespace it lies in.
@@ -129,59 +173,26 @@ impl Binary {
         format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
     }
 
-    /// The defined symbols whose names pass `wanted`.
-    pub fn symbols(&self, which: Symbols, wanted: impl Fn(&str) -> bool) -> Vec<Symbol<'_>> {
-        let Ok(elf) = Elf::parse(&**self.bytes) else { return Vec::new() };
-        let local = (which == Symbols::All).then(|| elf.symbols()).into_iter().flatten();
-        let found = (elf.dynamic_symbols().chain(local))
-            .filter(|symbol| symbol.is_definition())
-            .filter_map(|symbol| {
-                let name = symbol.name().ok().filter(|name| wanted(name))?;
-                let is_function = symbol.kind() == SymbolKind::Text;
-                Some(Symbol { name, address: symbol.address(), size: symbol.size(), is_function })
-            })
-            .collect();
-        self.release_pages();
-        found
+    pub fn file(&self) -> &File {
+        &self.file
     }
 
-    /// The name of the variable that includes `address`.
-    pub fn variable_at(&self, address: u64) -> Option<String> {
-        let elf = Elf::parse(&**self.bytes).ok()?;
-        let mut variables =
-            elf.dynamic_symbols().chain(elf.symbols()).filter(|symbol| symbol.kind() == SymbolKind::Data);
-        let variable = variables.find(|symbol| address.wrapping_sub(symbol.address()) < symbol.size());
-        let name = variable.and_then(|symbol| symbol.name().ok()).map(demangle);
-        self.release_pages();
-        name
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
     }
 
     /// Fills `bytes` as the loader fills the addresses from `start` on, before it relocates them.
     pub fn load(&self, start: u64, bytes: &mut [u8]) {
-        for segment in &self.segments {
-            let (skipped, before) =
-                (start.saturating_sub(segment.address), segment.address.saturating_sub(start));
-            let (first, left) = (
-                segment.offsets.start.saturating_add(skipped),
-                bytes.get_mut(before as usize..).unwrap_or_default(),
-            );
-            let count = left.len().min(segment.offsets.end.saturating_sub(first) as usize);
-            // Unlike the mapping, this fails cleanly if the file has been cut short.
+        for Segment { addresses, offsets, .. } in &self.segments {
+            let first = offsets.start.saturating_add(start.saturating_sub(addresses.start));
+            let left = bytes.get_mut(addresses.start.saturating_sub(start) as usize..).unwrap_or_default();
+            let count = left.len().min(offsets.end.saturating_sub(first) as usize);
             let _ = self.file.read_at(&mut left[..count], first);
         }
     }
 
     fn code_segments(&self) -> impl Iterator<Item = &Segment> {
         self.segments.iter().filter(|segment| segment.is_code)
-    }
-
-    /// The function that a GOT slot names, if this binary defines it too.
-    fn own_import(&self, slot: u64) -> Option<u64> {
-        let elf = Elf::parse(&**self.bytes).ok()?;
-        let (_, relocation) = elf.dynamic_relocations()?.find(|(address, _)| *address == slot)?;
-        let RelocationTarget::Symbol(index) = relocation.target() else { return None };
-        let symbol = elf.dynamic_symbol_table()?.symbol_by_index(index).ok()?;
-        symbol.is_definition().then(|| symbol.address())
     }
 
     /// Takes the pages that were read out of our resident set. They stay in the page cache.
@@ -194,14 +205,14 @@ impl Binary {
     pub fn bias(&self, mapped: &Range<u64>, offset: u64) -> Option<u64> {
         let end = offset.saturating_add(mapped.end - mapped.start);
         let segment = self.code_segments().find(|it| it.offsets.start < end && offset < it.offsets.end)?;
-        let address = segment.address.wrapping_sub(segment.offsets.start).wrapping_add(offset);
+        let address = segment.addresses.start.wrapping_sub(segment.offsets.start).wrapping_add(offset);
         Some(mapped.start.wrapping_sub(address))
     }
 
     /// Where the code at `address` lies in the file.
     pub fn file_offset(&self, address: u64) -> Option<u64> {
         self.code_segments().find_map(|segment| {
-            let offset = address.checked_sub(segment.address)?.checked_add(segment.offsets.start)?;
+            let offset = address.checked_sub(segment.addresses.start)?.checked_add(segment.offsets.start)?;
             segment.offsets.contains(&offset).then_some(offset)
         })
     }
@@ -212,14 +223,10 @@ impl Binary {
     }
 }
 
-fn stamp(file: &File) -> Option<(u64, SystemTime)> {
-    let metadata = file.metadata().ok()?;
-    Some((metadata.len(), metadata.modified().ok()?))
-}
-
-impl Section {
-    pub fn addresses(&self) -> Range<u64> {
-        self.address..self.address.saturating_add(self.range.len() as u64)
+impl Stamp {
+    fn of(file: &File) -> Option<Self> {
+        let it = file.metadata().ok()?;
+        Some(Self { device: it.dev(), inode: it.ino(), bytes: it.len(), modified: it.modified().ok()? })
     }
 }
 
@@ -228,51 +235,5 @@ impl Deref for Section {
 
     fn deref(&self) -> &[u8] {
         &self.bytes[self.range.clone()]
-    }
-}
-
-impl Symbol<'_> {
-    pub fn addresses(&self) -> Range<u64> {
-        self.address..self.address.saturating_add(self.size)
-    }
-}
-
-/// A C++ or Rust name as its author wrote it, without parameters. Other names are returned as they are.
-pub fn demangle(name: &str) -> String {
-    if let Ok(rust) = rustc_demangle::try_demangle(name) {
-        return format!("{rust:#}");
-    }
-    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
-    // The compiler's clones (`.cold`, `.isra.0`) are the same function to its author.
-    let plain = name.split('.').next().filter(|plain| !plain.is_empty()).unwrap_or(name);
-    let symbol = plain.starts_with("_Z").then(|| cpp_demangle::Symbol::new(plain).ok()).flatten();
-    symbol.and_then(|symbol| symbol.demangle_with_options(&options).ok()).unwrap_or_else(|| plain.to_owned())
-}
-
-pub fn without_templates(name: &str) -> String {
-    let mut depth = 0usize;
-    let outside_brackets = name.chars().filter(|letter| {
-        let before = depth;
-        depth = (depth + usize::from(*letter == '<')).saturating_sub(usize::from(*letter == '>'));
-        before == 0 && depth == 0
-    });
-    outside_brackets.collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn names_read_as_their_authors_wrote_them() {
-        assert_eq!(demangle("_ZN3c109alloc_cpuEm"), "c10::alloc_cpu");
-        assert_eq!(demangle("_ZN3c109alloc_cpuEm.cold"), "c10::alloc_cpu");
-        assert_eq!(demangle("_Znwm"), "operator new");
-        assert_eq!(
-            demangle("_ZN5alloc7raw_vec11finish_grow17h0123456789abcdefE"),
-            "alloc::raw_vec::finish_grow"
-        );
-        assert_eq!(demangle("grow.constprop.0"), "grow");
-        assert_eq!(demangle("f"), "f");
     }
 }

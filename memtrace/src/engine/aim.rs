@@ -21,8 +21,7 @@ impl Engine {
     /// The growing bins whose allocator can be probed, with their bytes a second.
     fn suspects<'a>(&'a self, process: &'a Traced) -> impl Iterator<Item = (Bin, f64)> {
         let image = &process.image;
-        let has_rival =
-            image.unwinder.modules().iter().any(|module| self.catalogue.has_rival_heap(module.id));
+        let has_rival = image.modules.iter().any(|module| self.catalogue.has_rival_heap(module.id));
         image.suspicions.trend.growing().filter(move |(bin, _)| match *bin {
             _ if image.resists_bursts => false,
             Bin::FOREIGN => has_rival,

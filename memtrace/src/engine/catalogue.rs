@@ -1,14 +1,17 @@
 //! What is known about each binary, worked out once however many processes map it.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::{Arc, Mutex, Weak};
 
 use memtrace_ebpf::recipe::flag;
 use rustc_hash::FxHashMap;
 
+use crate::elf::Stamp;
 use crate::probes::plan::{Plan, PlannedFunction, plan};
 use crate::series::MemoryKind;
 use crate::stacks::python::{Runtime, Unsupported};
-use crate::sync::turn_at_large_files;
+use crate::sync::{lock, turn_at_large_files};
 use crate::target::Target;
 use crate::target::modules::{Binaries, BinaryId, Module};
 
@@ -17,11 +20,17 @@ pub struct Entry {
     pub python: Option<Result<Runtime, Unsupported>>,
 }
 
+/// All that an entry depends on: the file, its name, whether it is the program, and the chosen function.
+type Key = (Stamp, String, bool, Option<String>);
+
+/// A monitor's jobs mostly map the same libraries. A catalogue keeps its files open, so no inode here is reused.
+static SHARED: Mutex<BTreeMap<Key, Weak<Entry>>> = Mutex::new(BTreeMap::new());
+
 pub struct Catalogue {
     pub binaries: Binaries,
     /// The function that marks the steps, if the user named one.
     chosen: Option<String>,
-    entries: FxHashMap<BinaryId, Entry>,
+    entries: FxHashMap<BinaryId, Arc<Entry>>,
 }
 
 impl Catalogue {
@@ -43,8 +52,15 @@ impl Catalogue {
 
     pub fn entry(&mut self, module: &Module) -> &Entry {
         self.entries.entry(module.id).or_insert_with(|| {
+            let key = (module.binary.stamp, module.binary.name.clone(), module.is_main, self.chosen.clone());
+            if let Some(entry) = lock(&SHARED).get(&key).and_then(Weak::upgrade) {
+                return entry;
+            }
             let entry = Entry { plan: plan(module, self.chosen.as_deref()), python: Runtime::find(module) };
             module.binary.release_pages();
+            let (entry, mut shared) = (Arc::new(entry), lock(&SHARED));
+            shared.retain(|_, entry| entry.strong_count() > 0);
+            shared.insert(key, Arc::downgrade(&entry));
             entry
         })
     }

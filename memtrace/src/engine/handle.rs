@@ -45,7 +45,7 @@ impl Engine {
             Event::Map(call) => self.map(call),
             Event::UnmapBegins(unmapped) => {
                 let range = unmapped.address..unmapped.address.saturating_add(unmapped.size);
-                let modules = image.unwinder.modules();
+                let modules = &image.modules;
                 image.modules_changed |=
                     modules.iter().any(|it| it.addresses.start < range.end && range.start < it.addresses.end);
                 image.recent_growth.release(&range);
@@ -98,7 +98,7 @@ impl Engine {
             return;
         }
         let stack = self.known_stacks.find(copy.root_key, words).unwrap_or_else(|| {
-            let unwound = process.image.unwinder.unwind(copy, words, &mut self.unwind_cache);
+            let unwound = self.unwinder.unwind(&process.image.modules, copy, words);
             let is_cut = matches!(unwound.frames.last(), Some(NativeFrame::Cut(_)));
             let stack = self.native_stacks.intern(unwound.frames);
             self.is_cut.resize(self.is_cut.len().max(stack.0 as usize + 1), false);

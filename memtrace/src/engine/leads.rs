@@ -24,8 +24,7 @@ impl Engine {
                 .blocks_of(index)
                 .into_iter()
                 .for_each(|blocks| blocks.add_leads(&self.tracks, most, &mut leads));
-            let (modules, python) =
-                (image.unwinder.modules().to_vec(), image.interpreter.as_ref().map(|it| it.anatomy));
+            let (modules, python) = (image.modules.to_vec(), image.interpreter.as_ref().map(|it| it.anatomy));
             subjects.insert(index, Subject { pid: *pid, memory: image.memory.clone(), modules, python });
         }
         (leads, subjects)

@@ -78,7 +78,7 @@ impl Engine {
             self.catalogue.heap_functions(*binary).any(|function| function.addresses.contains(address))
         };
         // Tail calls hide an allocator's entry, so it is enough that its library calls `mmap` or `sbrk`.
-        let modules = self.running.get(&call.header.pid)?.image.unwinder.modules();
+        let modules = &self.running.get(&call.header.pid)?.image.modules;
         let is_its_library = |(binary, _): &(BinaryId, u64)| {
             self.catalogue.heap_functions(*binary).next().is_some()
                 && modules.iter().any(|module| module.id == *binary && !module.is_main)

@@ -14,6 +14,7 @@ mod observe;
 mod sharing;
 mod steps;
 mod survey;
+pub mod suspension;
 mod traced;
 mod upkeep;
 
@@ -36,6 +37,7 @@ pub use self::naming::{Alarm, Namer, Snapshot};
 pub use self::sharing::oldest_ended;
 pub use self::sharing::{Allotment, Orders};
 use self::steps::Steps;
+use self::suspension::Delay;
 use self::traced::Traced;
 use crate::blocks::Tracks;
 use crate::clock::StepSource;
@@ -50,8 +52,8 @@ use crate::series::{Level, ObservedProcess, Quality, Timeline};
 use crate::stacks::known::KnownStacks;
 use crate::stacks::python::PythonFrame;
 use crate::stacks::store::Store;
-use crate::stacks::unwind::{self, NativeFrame};
-use crate::target::source::FileView;
+use crate::stacks::unwind::{NativeFrame, Unwinder};
+use crate::target::files::FileView;
 use crate::target::{Pid, Target};
 
 /// The ring holds about half a second of the busiest job's events.
@@ -61,6 +63,8 @@ const IDLE_POLL_MS: u8 = 20;
 /// A monitor has many watches, and its hub wakes one whose events pile up.
 const SHARED_POLL_MS: u8 = 250;
 const MOST_NOTES: usize = 32;
+/// About 400 MB. A monitor renews its watches long before.
+const MOST_STACK_NODES: usize = 8 << 20;
 const UPKEEP_SECONDS: f64 = 0.02;
 /// Upkeep gets its turn after this many events, even if more are waiting.
 const MOST_EVENTS_A_TURN: u64 = 20_000;
@@ -132,7 +136,7 @@ pub struct Engine {
     /// By the number of each native stack that was unwound: whether it is cut short.
     is_cut: Vec<bool>,
     known_stacks: KnownStacks,
-    unwind_cache: unwind::Cache,
+    unwinder: Unwinder,
     /// How many binaries the job began with.
     first_binaries: usize,
     quality: Quality,
@@ -179,7 +183,7 @@ impl Engine {
             python_stacks: Store::default(),
             is_cut: Vec::new(),
             known_stacks: KnownStacks::default(),
-            unwind_cache: unwind::Cache::default(),
+            unwinder: Unwinder::default(),
             first_binaries: 0,
             absent: Vec::new(),
             kills: Kills::default(),
@@ -198,6 +202,7 @@ impl Engine {
     ) -> anyhow::Result<Snapshot> {
         // Libraries are read before the first probe is on, so that the ring does not fill meanwhile.
         targets.iter().for_each(|target| self.catalogue.prepare(target, self.settings.follow_children));
+        let mut delay = Delay::new();
         self.steps.start();
         if self.processes.is_empty() {
             self.started_at = observe::seconds_since_1970() as u64;
@@ -214,6 +219,7 @@ impl Engine {
         self.adopt_descendants();
         self.surveyor = Some(Surveyor::spawn(start, self.steps.clock.steps(), self.subjects(), self.pace()));
         loop {
+            delay = self.allow_suspension(delay);
             let is_due = self.steps.now() - self.last_upkeep >= UPKEEP_SECONDS;
             if is_due {
                 self.note_ended_processes();
@@ -239,7 +245,10 @@ impl Engine {
                 .offer_snapshot(self.kills.settle(self.steps.now()), &mut || self.snapshot(self.steps.now()));
             let is_time_up =
                 self.settings.duration.is_some_and(|most| self.steps.now() >= most.as_secs_f64());
-            if is_time_up || (self.running.is_empty() && self.newborn.is_empty()) {
+            if is_time_up
+                || self.has_too_many_stacks()
+                || (self.running.is_empty() && self.newborn.is_empty())
+            {
                 break;
             }
             if is_empty {
@@ -272,6 +281,16 @@ impl Engine {
                 ControlFlow::Continue(())
             }
         })
+    }
+
+    fn has_too_many_stacks(&mut self) -> bool {
+        let is_so = self.native_stacks.count() + self.python_stacks.count() > MOST_STACK_NODES;
+        if is_so {
+            self.note(
+                "the job has more distinct stacks than memtrace can keep, so the watch ended early.".into(),
+            );
+        }
+        is_so
     }
 
     fn has_enough_steps(&self) -> bool {

@@ -20,10 +20,11 @@ use crate::stacks::store::StackId;
 use crate::stacks::symbols::Names;
 use crate::stacks::unwind::NativeFrame;
 use crate::stacks::weave::weave;
+use crate::target::files::FileView;
 use crate::target::modules::Binaries;
-use crate::target::source::FileView;
 
 const LONGEST_SOURCE_LINE: usize = 400;
+const MOST_SOURCE_BYTES: usize = 16 << 20;
 
 /// The allocator's row of the probe table, the native stack and the Python stack.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -114,7 +115,9 @@ impl Namer {
     }
 
     fn learn(&mut self, NewStacks { stacks, binaries }: NewStacks) {
-        self.names.resolve(stacks.iter().flat_map(|stack| &stack.native).map(|(frame, _)| frame), &binaries);
+        let frames =
+            stacks.iter().flat_map(|it| it.native.iter().map(|(frame, _)| (*frame, it.view.as_deref())));
+        self.names.resolve(frames, &binaries);
         for stack in stacks {
             let frames = self.name(&stack);
             self.stacks.insert(stack.key, frames);
@@ -166,7 +169,10 @@ impl Namer {
             return frame;
         }
         let with_source = self.with_source.entry(frame.clone()).or_insert_with(|| {
-            let text = self.files.entry(file.clone()).or_insert_with(|| view.read(Path::new(file)));
+            if self.files.values().flatten().map(String::len).sum::<usize>() > MOST_SOURCE_BYTES {
+                self.files.clear();
+            }
+            let text = self.files.entry(file.clone()).or_insert_with(|| view.read_source(Path::new(file)));
             let source = text.as_ref().and_then(|text| text.lines().nth((line as usize).checked_sub(1)?));
             let source = source.map(|source| source.trim().chars().take(LONGEST_SOURCE_LINE).collect());
             Arc::new(Frame { source, ..Frame::clone(&frame) })

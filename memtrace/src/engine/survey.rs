@@ -85,7 +85,7 @@ impl Engine {
             is_fork: self.processes[process.index()].0.traits.is_fork,
             is_helper: any_ticks && !has_ticked(process),
             wants_types: process.image.suspicions.pools_grow,
-            variables: process.image.unwinder.modules().iter().filter_map(large_variables).collect(),
+            variables: process.image.modules.iter().filter_map(large_variables).collect(),
             memory: process.image.memory.clone(),
         });
         let mut subjects: Vec<Subject> = subjects.collect();
@@ -137,8 +137,7 @@ impl Engine {
 
     fn probe_pools(&mut self, pid: Pid) {
         let Some(image) = self.running.get_mut(&pid).map(|process| &mut process.image) else { return };
-        let Some(module) =
-            image.unwinder.modules().iter().find(|it| self.catalogue.runtime(it.id).is_some()).cloned()
+        let Some(module) = image.modules.iter().find(|it| self.catalogue.runtime(it.id).is_some()).cloned()
         else {
             return;
         };

@@ -17,7 +17,6 @@ use crate::probes::table::{Role, Schedule};
 use crate::series::MemoryKind;
 use crate::stacks::python::{Interpreter, Unsupported};
 use crate::stacks::store::StackId;
-use crate::stacks::unwind::Unwinder;
 use crate::target::memory::Memory;
 use crate::target::modules::{BinaryId, Module};
 use crate::target::{Pid, Target};
@@ -47,7 +46,8 @@ pub struct Image {
     /// The pages whose first write has been counted.
     pub faulted_pages: FxHashSet<u64>,
     pub recent_growth: RecentGrowth,
-    pub unwinder: Unwinder,
+    /// In the order of their addresses.
+    pub modules: Vec<Module>,
     pub address_space: u64,
     pub modules_changed: bool,
     thread_cache_offset: u64,
@@ -75,7 +75,7 @@ impl Image {
             suspicions: Suspicions::default(),
             faulted_pages: FxHashSet::default(),
             recent_growth: RecentGrowth::default(),
-            unwinder: Unwinder::default(),
+            modules: Vec::new(),
             address_space,
             modules_changed: true,
             thread_cache_offset: 0,
@@ -123,7 +123,7 @@ impl Image {
     /// Each binary once.
     fn distinct_modules(&self) -> impl Iterator<Item = &Module> {
         let mut seen = FxHashSet::default();
-        self.unwinder.modules().iter().filter(move |module| seen.insert(module.id))
+        self.modules.iter().filter(move |module| seen.insert(module.id))
     }
 
     /// Locates glibc's thread cache once the loader has relocated it, and says whether it just did.
@@ -131,7 +131,7 @@ impl Image {
         if self.thread_cache_offset != 0 {
             return false;
         }
-        let offset = self.unwinder.modules().iter().find_map(|module| {
+        let offset = self.modules.iter().find_map(|module| {
             let word = catalogue.entry(module).plan.iter().find_map(|function| function.thread_cache_word)?;
             self.memory.read::<u64>(word.wrapping_add(module.bias))
         });
@@ -141,7 +141,7 @@ impl Image {
 
     /// Connects to the interpreter once it has started, and says whether it just did.
     pub fn connect_interpreter(&mut self, catalogue: &mut Catalogue) -> Result<bool, Unsupported> {
-        let modules = self.unwinder.modules();
+        let modules = &self.modules;
         for module in modules.iter().filter(|_| self.interpreter.is_none()).collect::<Vec<_>>() {
             if let Some(runtime) = &catalogue.entry(module).python {
                 let main = modules.iter().find(|module| module.is_main);
@@ -174,7 +174,7 @@ impl Traced {
         boards: [(Schedule, &Switchboard, bool); 2],
     ) -> Vec<(Module, io::Result<()>)> {
         let (image, pid) = (&mut self.image, self.target.pid);
-        let modules = image.unwinder.modules();
+        let modules = &image.modules;
         // Go moves its stacks, and crashes on a return address that it does not know.
         if image.exits == Exits::ReturnProbes && modules.iter().any(|module| module.binary.is_go) {
             (image.exits, image.links) = (Exits::RetInstructions, Links::default());
@@ -233,7 +233,7 @@ impl Traced {
         switchboard: &Switchboard,
     ) -> io::Result<()> {
         let (image, pid) = (&self.image, self.target.pid);
-        let has_go = image.unwinder.modules().iter().any(|module| module.binary.is_go);
+        let has_go = image.modules.iter().any(|module| module.binary.is_go);
         let exits = if has_go { Exits::RetInstructions } else { image.exits };
         let modules = image.distinct_modules();
         let pools =

@@ -16,8 +16,8 @@ use crate::probes::links::{Exits, Links};
 use crate::probes::switchboard::Switchboard;
 use crate::probes::table::Schedule;
 use crate::stacks::python::Unsupported;
+use crate::target::files::FileView;
 use crate::target::modules::Module;
-use crate::target::source::FileView;
 use crate::target::{Pid, Target, TargetError};
 
 /// Most children are gone by then, and a vfork child no longer shares its parent's memory.
@@ -33,7 +33,12 @@ impl Engine {
         if self.running.contains_key(&pid) {
             return Ok(());
         }
+        target.check_namespace()?;
         let image = match self.new_image(&target) {
+            Ok(_) if self.settings.allotment.is_some() && target.is_private() => {
+                self.kernel.stop_tracing(pid);
+                return Ok(());
+            }
             Ok(image) => image,
             Err(error) => {
                 self.kernel.stop_tracing(pid);
@@ -116,13 +121,17 @@ impl Engine {
         if let Ok(image) = self.new_image(&process.target) {
             process.image = image;
         }
+        // Its user may read a monitor's recording, but not the memory of a setuid program.
+        let is_private = self.settings.allotment.is_some() && process.target.is_private();
         self.running.insert(pid, process);
-        if let Err(error) = self.begin_program(pid) {
+        if is_private {
+            self.retire(pid, self.steps.now());
+        } else if let Err(error) = self.begin_program(pid) {
             self.note(format!("{error}."));
         }
     }
 
-    fn switchboards(&self) -> [&Switchboard; 2] {
+    pub(super) fn switchboards(&self) -> [&Switchboard; 2] {
         [&self.switchboard, &self.gpu.bursts.switchboard]
     }
 
@@ -148,8 +157,8 @@ impl Engine {
             return;
         }
         let is_kept = |old: &Module| modules.iter().any(|new| (new.id, new.bias) == (old.id, old.bias));
-        let code_was_unloaded = !process.image.unwinder.modules().iter().all(is_kept);
-        process.image.unwinder.set_modules(modules);
+        let code_was_unloaded = !process.image.modules.iter().all(is_kept);
+        process.image.modules = modules;
         if code_was_unloaded {
             // Known stacks may now mean other code.
             process.image.address_space = self.kernel.maps.new_address_space();

@@ -1,9 +1,9 @@
 //! What a watch that is taken up again keeps of the earlier one, beyond what its engine does.
 
 use crate::engine::MOST_KILLS;
-use crate::report::recent_parts;
+use crate::report::for_each_judgement;
 use crate::series::{Birth, Holding, Kill, Observation, ObservedStack, Refusal, Track};
-use crate::verdicts::{self, Judgement, Outcome};
+use crate::verdicts::Outcome;
 
 const MOST_STACKS: usize = 4096;
 const MOST_REFUSALS: usize = 16;
@@ -21,16 +21,12 @@ pub struct Heritage {
 impl Heritage {
     pub fn new(earlier: &Observation) -> Self {
         // The releases of older blocks go unseen, so only sites that keep theirs stay true.
-        let matters = |it: &&Judgement| it.needs_action() || it.outcome == Outcome::Undecided;
         let mut ids: Vec<u32> = Vec::new();
-        let mut add = |part: &Observation| {
-            let judgements = verdicts::judge(part).judgements.unwrap_or_default();
-            ids.extend(
-                judgements.iter().filter(matters).flat_map(|it| &it.stacks).map(|(stack, _)| stack.id),
-            );
-        };
-        add(earlier);
-        recent_parts(earlier).for_each(|part| add(&part));
+        for_each_judgement(earlier, |it| {
+            if it.needs_action() || it.outcome == Outcome::Undecided {
+                ids.extend(it.stacks.iter().map(|(stack, _)| stack.id));
+            }
+        });
         ids.truncate(MOST_STACKS);
         ids.sort_unstable();
         let kept = earlier.stacks.iter().filter(|stack| ids.binary_search(&stack.id).is_ok());

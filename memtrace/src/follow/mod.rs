@@ -15,6 +15,7 @@ pub use self::seeker::{Searches, TIME_LIMIT};
 use crate::engine::{Alarm, Namer, Snapshot};
 use crate::report::{self, Report};
 use crate::series::{Diagnosis, Kill, Observation};
+use crate::sync::spawn;
 
 /// Records a watch and says what changes. Unlike the engine, it may take its time.
 pub trait Desk: Send + 'static {
@@ -51,7 +52,7 @@ impl Follower {
         Self {
             news,
             wants_snapshot,
-            thread: std::thread::spawn(move || follow(desk, &heritage, searches, &inbox, &wish)),
+            thread: spawn("follow", move || follow(desk, &heritage, searches, &inbox, &wish)),
         }
     }
 

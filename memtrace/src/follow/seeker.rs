@@ -8,10 +8,10 @@ use rustc_hash::FxHashMap;
 
 use crate::engine::Subjects;
 use crate::holders;
-use crate::report::recent_parts;
+use crate::report::for_each_judgement;
 use crate::series::{Hold, HoldEnd, Lead, Observation};
 use crate::sync::{lock, turn_at_large_files};
-use crate::verdicts::{self, Judgement};
+use crate::verdicts::Judgement;
 
 pub const TIME_LIMIT: Duration = Duration::from_secs(8);
 /// The fastest of a watch, and of each of those its fastest stacks.
@@ -102,17 +102,15 @@ impl Seeker {
 
 fn leaks(observation: &Observation, subjects: &Subjects) -> Vec<Leak> {
     let mut leaks: Vec<Leak> = Vec::new();
-    let mut add = |part: &Observation| {
-        let judgements = verdicts::judge(part).judgements.unwrap_or_default();
-        let is_wanted = |it: &&Judgement| it.is_leak() && (observation.is_finished || it.hold().is_none());
-        for leak in judgements.iter().filter(is_wanted).filter_map(|it| Leak::new(it, subjects)) {
-            if !leaks.iter().any(|known| known.stacks.contains(&leak.stacks[0])) {
-                leaks.push(leak);
-            }
+    for_each_judgement(observation, |it| {
+        if it.is_leak()
+            && (observation.is_finished || it.hold().is_none())
+            && let Some(leak) = Leak::new(it, subjects)
+            && !leaks.iter().any(|known| known.stacks.contains(&leak.stacks[0]))
+        {
+            leaks.push(leak);
         }
-    };
-    add(observation);
-    recent_parts(observation).for_each(|part| add(&part));
+    });
     leaks.truncate(MOST_LEAKS);
     leaks
 }

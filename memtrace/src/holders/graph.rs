@@ -88,6 +88,11 @@ impl<'a> Graph<'a> {
         }
     }
 
+    /// Another of the same scan.
+    pub fn blank(&self) -> Self {
+        Self::new(self.terrain, self.index, self.roots)
+    }
+
     pub fn node(&self, id: NodeId) -> &Node {
         &self.vertices[id].node
     }

@@ -8,11 +8,10 @@ use super::chain::Chain;
 use super::changes::Changes;
 use super::graph::{DOUBTFUL, Edge, Graph, NodeId, Source};
 use super::heads::{self, Catch, Goals};
-use super::index::{Index, Pointer};
+use super::index::Pointer;
 use super::links;
-use super::roots::Roots;
 use super::terrain::{Node, Terrain};
-use super::trail::{End, Tracker, Trail};
+use super::trail::{End, MOST_NODES, Tracker, Trail};
 use super::vote::{self, Ballot};
 use crate::census::Spot;
 use crate::series::{Hold, HoldEnd, Lead, LeadKind};
@@ -72,33 +71,35 @@ impl<'a> Inquiry<'a> {
         self.hold.as_ref().is_none_or(|hold| hold.chain_length.is_none())
     }
 
-    /// A quick try counts only if it finds a name or a cycle.
-    pub fn pursue(
-        &mut self,
-        (terrain, index, roots): (&Terrain, &Index, &Roots),
-        changes: &mut Changes,
-        is_quick: bool,
-        deadline: Instant,
-    ) {
-        let began = Instant::now();
-        terrain.pages.forget();
-        let (mut graph, mut blocks) = (Graph::new(terrain, index, roots), Vec::new());
+    /// The oldest shows which holder lasts. In a chain, the youngest is the likeliest to reach its head.
+    fn blocks(&self, graph: &mut Graph) -> Vec<NodeId> {
+        let (terrain, mut blocks) = (graph.terrain, Vec::new());
         for node in self.leads.iter().flat_map(|lead| nodes(terrain, lead)) {
             let node = graph.whole(node);
             blocks.extend(Some(graph.add(node)).filter(|id| !blocks.contains(id)));
         }
-        // The oldest shows which holder lasts. In a chain, the youngest is the likeliest to reach its head.
         blocks.get_mut(1..).unwrap_or_default().reverse();
-        let is_chain = blocks.first().is_some_and(|oldest| {
-            let trail = Tracker::new(&mut graph, deadline).follow(*oldest);
-            Chain::on(&graph, &trail).is_some()
-        });
-        if is_chain && is_quick {
-            return;
-        } else if is_chain {
+        blocks
+    }
+
+    /// A quick try counts only if it finds a name or a cycle.
+    ///
+    /// A retained graph leaks at many lines, so those share what is known of `chains` and their heads.
+    pub fn pursue(&mut self, chains: &mut Graph, changes: &mut Changes, is_quick: bool, deadline: Instant) {
+        let began = Instant::now();
+        chains.terrain.pages.forget();
+        let mut own = chains.blank();
+        let (mut blocks, mut graph) = (self.blocks(&mut own), &mut own);
+        if blocks.first().is_some_and(|oldest| Tracker::new(graph, deadline).is_on_a_chain(*oldest)) {
+            if is_quick {
+                return;
+            } else if chains.vertices.len() > MOST_NODES / 2 {
+                *chains = chains.blank();
+            }
+            (blocks, graph) = (self.blocks(chains), chains);
             blocks.truncate(BLOCKS_A_CHAIN);
         }
-        let (mut reports, goals) = settle(&mut graph, &blocks, deadline);
+        let (mut reports, goals) = settle(graph, &blocks, deadline);
         let mut hold = self.count(&reports);
         if is_quick && !matches!(hold.end, HoldEnd::Name | HoldEnd::Cycle) {
             return;
@@ -111,9 +112,9 @@ impl<'a> Inquiry<'a> {
             && !is_split
             && (self.hold.is_some() || goals.link.is_some())
         {
-            match heads::catch(&mut graph, &goals, changes, deadline) {
+            match heads::catch(graph, &goals, changes, deadline) {
                 Catch::Something => {
-                    (reports, _) = settle(&mut graph, &blocks, deadline);
+                    (reports, _) = settle(graph, &blocks, deadline);
                     hold = self.count(&reports);
                 }
                 Catch::OutOfTime if hold.end == HoldEnd::Nothing => {

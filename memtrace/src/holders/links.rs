@@ -6,6 +6,7 @@ use super::python::{Label, Local, Python, Role};
 use super::roots::Root;
 use super::terrain::{Kind, Node};
 use super::trail::{End, Trail};
+use crate::series::base_name;
 use crate::target::modules::module_around;
 
 /// `torch.nn.Module` keeps some of its attributes in these dicts. The keys of all others are the job's data.
@@ -37,10 +38,6 @@ impl Link {
     fn local(Local { name, function, file }: &Local) -> Self {
         Self::name(format!("`{name}` in {function} ({})", base_name(file)))
     }
-}
-
-fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }
 
 /// `__init__.py` alone says nothing.

@@ -21,10 +21,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::changes::Changes;
+use self::graph::Graph;
 use self::index::{Index, Scan};
 use self::inquiry::Inquiry;
 use self::pages::Pages;
 use self::python::Python;
+#[cfg(test)]
+pub use self::python::tests::walk_corrupt_objects;
 use self::roots::Roots;
 use self::terrain::Terrain;
 use crate::census::{self, Image};
@@ -71,13 +74,14 @@ pub fn search(subject: &Subject, leaks: &[Vec<Lead>], limit: Duration) -> Option
         pages.forget();
         let terrain = Terrain::new(&pages, python.as_ref(), &atlas);
         let roots = Roots::new(&terrain, subject.pid, stacks, &variables);
+        let mut chains = Graph::new(&terrain, &index, &roots);
         for is_quick in [true, false] {
             let open = inquiries.iter_mut().filter(|it| !it.is_settled && (!is_quick || it.may_be_easy()));
             let mut open: Vec<_> = open.collect();
             for (left, inquiry) in (1..=open.len() as u32).rev().zip(&mut open) {
                 // Most leaks need far less than their share, and some time is kept for later scans.
                 let share = deadline.saturating_duration_since(Instant::now()).mul_f64(0.75) / left.min(2);
-                inquiry.pursue((&terrain, &index, &roots), &mut changes, is_quick, Instant::now() + share);
+                inquiry.pursue(&mut chains, &mut changes, is_quick, Instant::now() + share);
             }
         }
         scans += 1;

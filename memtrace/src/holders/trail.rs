@@ -14,7 +14,7 @@ use super::roots::Root;
 use super::terrain::Kind;
 
 const MOST_NODES_A_TRAIL: usize = 50_000;
-const MOST_NODES: usize = 120_000;
+pub const MOST_NODES: usize = 120_000;
 /// Enough to tell whether C++ objects form a chain.
 const MOST_NODES_A_PROBE: usize = 500;
 const MOST_NODES_BY_A_CHAIN: usize = 100;
@@ -98,12 +98,16 @@ impl<'a, 'g> Tracker<'a, 'g> {
         self.graph
     }
 
+    pub fn is_on_a_chain(&mut self, first: NodeId) -> bool {
+        let (_, of_classes) = self.probe(first);
+        let trail = self.beside(first, of_classes.as_ref());
+        Chain::on(self.graph, &trail).is_some()
+            || (of_classes.is_some() && !matches!(trail.end, End::Cycle(_)))
+    }
+
     pub fn follow(&mut self, first: NodeId) -> Trail {
-        let probe = self.probe(first);
-        let of_classes = Chain::on(self.graph, &probe).filter(|chain| matches!(chain.kind, Kind::Class(_)));
-        // All that leads to a chain's link is too much to search.
-        let most = if of_classes.is_some() { MOST_NODES_BY_A_CHAIN } else { MOST_NODES_A_TRAIL };
-        let mut trail = self.shortest(first, &Tree::default(), most);
+        let (probe, of_classes) = self.probe(first);
+        let mut trail = self.beside(first, of_classes.as_ref());
         if matches!(trail.end, End::Cycle(_)) {
             return trail;
         }
@@ -123,8 +127,14 @@ impl<'a, 'g> Tracker<'a, 'g> {
         trail
     }
 
-    /// The longest way over native blocks that a short search finds, depth first.
-    fn probe(&mut self, first: NodeId) -> Trail {
+    /// The cheapest trail, or only a short one where there is a chain: all that leads to a link is too much to search.
+    fn beside(&mut self, first: NodeId, chain: Option<&Chain>) -> Trail {
+        let most = if chain.is_some() { MOST_NODES_BY_A_CHAIN } else { MOST_NODES_A_TRAIL };
+        self.shortest(first, &Tree::default(), most)
+    }
+
+    /// The longest way over native blocks that a short search finds, depth first, and its chain of C++ objects.
+    fn probe(&mut self, first: NodeId) -> (Trail, Option<Chain>) {
         let (mut tree, mut open, mut deepest) = (Tree::default(), vec![(0, first)], (0, first));
         while let Some((depth, id)) = open.pop().filter(|_| tree.0.len() < MOST_NODES_A_PROBE) {
             deepest = deepest.max((depth, id));
@@ -139,7 +149,9 @@ impl<'a, 'g> Tracker<'a, 'g> {
                 }
             }
         }
-        Trail { first, edges: tree.path(first, deepest.1), end: End::Unsure, fingerprint: None }
+        let trail = Trail { first, edges: tree.path(first, deepest.1), end: End::Unsure, fingerprint: None };
+        let of_classes = Chain::on(self.graph, &trail).filter(|chain| matches!(chain.kind, Kind::Class(_)));
+        (trail, of_classes)
     }
 
     /// The trail that goes along a chain to its head, and on from there.

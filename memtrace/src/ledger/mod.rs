@@ -19,7 +19,7 @@ pub use self::image::areas;
 pub use self::pace::Pace;
 use crate::census::{self, Census, Image};
 use crate::series::{Counters, Limit, Moment};
-use crate::sync::lock;
+use crate::sync::{lock, spawn};
 use crate::target::Pid;
 use crate::target::memory::Memory;
 use crate::target::modules::mappings;
@@ -90,7 +90,7 @@ impl Surveyor {
         let shared = Arc::new(Shared { subjects: subjects.into(), step: step.into(), pace: pace.into() });
         let ((sender, rounds), (keep_going, stop)) = (channel(), channel());
         let ours = shared.clone();
-        std::thread::spawn(move || {
+        spawn("survey", move || {
             let mut memos = Memos::default();
             for number in 0u64.. {
                 let round = survey(&ours, start, &mut memos);

@@ -207,8 +207,8 @@ impl Desk for JobDesk {
         observation.job = Some(self.job.clone());
         observation.notes.extend(self.notes.iter().cloned());
         self.board.change_job(&self.key, |figures| figures.readings = Readings::new(observation));
-        let report =
-            (observation.is_finished || Instant::now() >= self.next_look).then(|| self.look(observation, taken_at));
+        let report = (observation.is_finished || Instant::now() >= self.next_look)
+            .then(|| self.look(observation, taken_at));
         observation.events = self.events.clone();
         self.record(observation);
         if let Some(report) = report.filter(|_| observation.is_finished) {

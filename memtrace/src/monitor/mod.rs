@@ -24,10 +24,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::config::Config;
 pub use self::config::Flags;
 use self::find::Finder;
+#[cfg(test)]
+pub use self::find::placement::parse as place_in_cgroups;
 use self::log::{Level, Log};
 use self::node::{Node, Reload};
 use self::state::State;
 use self::watch::Commons;
+use crate::engine::suspension;
 use crate::probes::hub::Hub;
 use crate::probes::kernel;
 
@@ -38,6 +41,7 @@ pub async fn run(flags: &Flags, config: Config) -> Result<()> {
     let _too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let [mut hangup, mut interrupt, mut terminate] =
         [signal(SignalKind::hangup())?, signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+    suspension::delay_stop_signals()?;
     kernel::allow_many_descriptors();
     let (finder, hub) = (Finder::new(&config.confinement)?, Hub::load()?);
     let listener = TcpListener::bind(config.listen).await.map_err(|error| {

@@ -7,10 +7,9 @@ use btf_rs::{Btf, Struct, Type};
 use memtrace_ebpf::settings::Kernel;
 
 use super::kernel::KernelError;
+use crate::target::inner_pid_namespace;
 
 pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
-/// The kernel's `PROC_PID_INIT_INO`.
-const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 pub fn describe_kernel(path: &Path, has_accounts: bool) -> Result<Kernel, KernelError> {
     let unusable = |why: String| KernelError::NoBtf(path.to_owned(), why);
@@ -21,8 +20,7 @@ pub fn describe_kernel(path: &Path, has_accounts: bool) -> Result<Kernel, Kernel
         let found = types.iter().find_map(|found| field_offset(&btf, as_struct(found)?, field));
         found.ok_or_else(|| unusable(format!("it lacks {structure}.{field}")))
     };
-    let namespace =
-        std::fs::metadata("/proc/self/ns/pid").ok().filter(|it| it.ino() != INITIAL_PID_NAMESPACE);
+    let namespace = inner_pid_namespace();
     // The kernel's own encoding of a device differs from `stat`'s.
     let device = |device| u64::from(libc::major(device) << 20 | libc::minor(device));
     Ok(Kernel {

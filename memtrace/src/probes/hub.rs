@@ -17,7 +17,7 @@ use super::events;
 use super::feed::Feed;
 use super::kernel::{Kernel, KernelError, Ring};
 use super::maps::{Account, Counters, Maps};
-use crate::sync::lock;
+use crate::sync::{lock, spawn};
 
 pub const MOST_BRANCHES: usize = counter::ACCOUNTS as usize - 1;
 const POLL_MS: u8 = 100;
@@ -87,7 +87,7 @@ impl Hub {
         let router = Router { ring, maps: kernel.maps.clone(), inboxes: FxHashMap::default() };
         let router = Arc::new(Mutex::new(router));
         let weak = Arc::downgrade(&router);
-        std::thread::spawn(move || {
+        spawn("hub", move || {
             while weak.upgrade().map(|router| lock(&router).sort()).is_some() {
                 let _ = poll(&mut [PollFd::new(bell.as_fd(), PollFlags::POLLIN)], POLL_MS);
             }

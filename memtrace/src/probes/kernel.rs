@@ -17,7 +17,7 @@ use super::links::{Attacher, Family, Program};
 use super::maps::{Account, Counters, Maps, Plain, take};
 use super::meter::Meter;
 use super::{btf, multi};
-use crate::target::Pid;
+use crate::target::{Pid, TargetError, check_proc};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.bpf.o");
 const TRACEPOINTS: [&str; 5] =
@@ -39,6 +39,8 @@ pub enum KernelError {
     NoBtf(PathBuf, String),
     #[error("this kernel cannot {0} ({1}); use Linux 5.15 or later with {2}")]
     Lacks(&'static str, String, &'static str),
+    #[error(transparent)]
+    Proc(#[from] TargetError),
 }
 
 impl KernelError {
@@ -87,6 +89,7 @@ impl Kernel {
         allow_multi_links: bool,
         has_accounts: bool,
     ) -> Result<(Self, Ring), KernelError> {
+        check_proc()?;
         let btf_path = std::env::var_os("MEMTRACE_BTF").map_or(btf::KERNEL_BTF.into(), PathBuf::from);
         let description = Plain(btf::describe_kernel(&btf_path, has_accounts)?);
         let no_maps =

@@ -13,6 +13,7 @@ use crate::elf::code::jump_target;
 const ARGUMENTS: [Register; 5] = [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8];
 const LONGEST_PROLOGUE: usize = 16;
 const MOST_CONTINUATIONS: usize = 16;
+const MOST_PIECES: usize = 128;
 
 /// The first emulated instruction that every relevant call reaches exactly once, with the stack and
 /// the recipe's arguments as they were at the entry. `None` if there is none.
@@ -116,7 +117,7 @@ pub fn returns(binary: &Binary, function: &Range<u64>) -> Vec<u64> {
         }
         next += 1;
     }
-    let instructions = pieces.iter().flat_map(|piece| binary.instructions(piece));
+    let instructions = pieces.iter().take(MOST_PIECES).flat_map(|piece| binary.instructions(piece));
     instructions.filter(|instruction| instruction.code() == Code::Retnq).map(|ret| ret.ip()).collect()
 }
 

@@ -12,6 +12,9 @@ use crate::target::modules::Module;
 const GLIBC: &str = "__libc_malloc";
 /// NVIDIA's own runtime defines this. All its calls end in the driver's.
 const CUDA_RUNTIME: &str = "__cudaRegisterFatBinary";
+/// In one binary. CUDA's driver has about a hundred functions to probe.
+const MOST_FUNCTIONS: usize = 512;
+const MOST_RIVALS: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Point {
@@ -49,7 +52,7 @@ pub fn plan(module: &Module, chosen: Option<&str>) -> Plan {
         TABLE.iter().flat_map(|row| [Some(row.name), nested_under(row)]).flatten().collect();
     let rivals = binary.symbols(Symbols::All, |symbol| Rival::recognise(symbol).is_some());
     let rivals: Vec<(Rival, &str)> =
-        rivals.iter().filter_map(|symbol| Rival::recognise(symbol.name)).collect();
+        rivals.iter().filter_map(|symbol| Rival::recognise(symbol.name)).take(MOST_RIVALS).collect();
     // A program exports nothing, and a library need not export the allocator that is linked into it.
     let which = if module.is_main || !rivals.is_empty() { Symbols::All } else { Symbols::Exported };
     let symbols = binary.symbols(which, |symbol| {
@@ -88,7 +91,7 @@ pub fn plan(module: &Module, chosen: Option<&str>) -> Plan {
         for symbol in found.iter().filter(|symbol| symbol.is_function) {
             // Aliases, such as `memalign` and `aligned_alloc`, share one probe.
             let key = (symbol.address, row.memory());
-            if !planned_addresses.contains(&key) {
+            if planned_addresses.len() < MOST_FUNCTIONS && !planned_addresses.contains(&key) {
                 planned_addresses.push(key);
                 let outer = nested_under(row).and_then(|name| named("", name).first().map(Symbol::addresses));
                 plan.extend(place(binary, symbol, row, recipe, outer));

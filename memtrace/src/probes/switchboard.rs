@@ -9,7 +9,8 @@ use super::meter::Meter;
 use crate::sync::lock;
 use crate::target::Pid;
 
-const GUARD_EVERY: Duration = Duration::from_millis(20);
+/// The longer pause is for probes that nothing hits, such as the GPU's in a job without one.
+const GUARD_EVERY: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(320)];
 
 /// When a probe comes off.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +38,12 @@ impl State {
         self.closers.extend(std::thread::Builder::new().spawn(move || drop(links)));
     }
 
+    fn trip(&mut self) {
+        let links = self.take(|_, _| true);
+        self.has_tripped |= !links.is_empty();
+        self.close_later(links);
+    }
+
     fn take(&mut self, is_meant: impl Fn(Pid, Group) -> bool) -> Links {
         let mut links = Links::default();
         self.open.extract_if(.., |(pid, group, _)| is_meant(*pid, *group)).for_each(|it| links.absorb(it.2));
@@ -48,17 +55,19 @@ pub struct Switchboard(Arc<Mutex<State>>);
 
 /// Runs for as long as any probes are on.
 fn guard(state: &Mutex<State>, meter: &Meter) {
+    let ([least, most], mut spent) = (GUARD_EVERY, meter.spent());
+    let mut pause = least;
     loop {
-        std::thread::sleep(GUARD_EVERY);
+        std::thread::sleep(pause);
+        let before = std::mem::replace(&mut spent, meter.spent());
+        pause = if spent > before { least } else { most.min(2 * pause) };
         let mut state = lock(state);
         if state.open.is_empty() {
             state.has_guard = false;
             return;
         }
-        if meter.spent() > state.limit {
-            let links = state.take(|_, _| true);
-            state.has_tripped = true;
-            state.close_later(links);
+        if spent > state.limit {
+            state.trip();
         }
     }
 }
@@ -80,12 +89,23 @@ impl Switchboard {
         state.open.push((pid, group, links));
         if let Some(meter) = state.meter.clone().filter(|_| !state.has_guard) {
             let shared = self.0.clone();
-            state.has_guard = std::thread::Builder::new().spawn(move || guard(&shared, &meter)).is_ok();
+            state.has_guard = std::thread::Builder::new()
+                .name("guard".into())
+                .spawn(move || guard(&shared, &meter))
+                .is_ok();
         }
     }
 
     pub fn set_limit(&self, spent: f64) {
         lock(&self.0).limit = spent;
+    }
+
+    /// Takes the probes off as the guard would, if there is one.
+    pub fn trip(&self) {
+        Some(lock(&self.0))
+            .filter(|state| state.meter.is_some())
+            .into_iter()
+            .for_each(|mut state| state.trip());
     }
 
     /// Whether the guard has taken the probes off since this was last asked.
@@ -116,6 +136,10 @@ impl Switchboard {
         let mut links = self.take(|_, _| true);
         links.absorb(others);
         drop(links);
+        self.wait_until_closed();
+    }
+
+    pub fn wait_until_closed(&self) {
         let closers = std::mem::take(&mut lock(&self.0).closers);
         closers.into_iter().for_each(|closer| _ = closer.join());
     }

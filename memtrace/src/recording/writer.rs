@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Transaction, TransactionBehavior, params};
 use rustc_hash::FxHashMap;
 use serde_plain::to_string as name_of;
@@ -101,6 +102,9 @@ impl Writer {
         draft.persist(path).map_err(|error| error.error)?;
         // SQLite names a journal after the path that it opened.
         writer.connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        // Its owner can change the schema, and must not get root to run it.
+        writer.connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, false)?;
+        writer.connection.execute_batch("PRAGMA trusted_schema = OFF; PRAGMA cell_size_check = ON;")?;
         Ok(writer)
     }
 

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::sync::Arc;
 
 use crate::elf::without_templates;
-use crate::series::{Frame, Language, Origin};
+use crate::series::{Frame, Language, Origin, base_name};
 use crate::verdicts::{backward_node, leading_frame};
 
 /// Dispatchers, wrappers and containers, which every stack has.
@@ -45,10 +45,6 @@ const NOISE: &[&str] = &[
 const OUTER_FRAMES: usize = 3;
 const INNER_FRAMES: usize = 2;
 const MOST_CALLERS: usize = 3;
-
-pub fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
-}
 
 pub fn owned(frames: &[Arc<Frame>]) -> Vec<Frame> {
     frames.iter().map(|frame| Frame::clone(frame)).collect()

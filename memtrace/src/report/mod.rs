@@ -28,7 +28,7 @@ pub use self::bulletin::{Bulletin, Change};
 pub use self::digest::{Prospects, Readings};
 use self::finding::{Distribution, Finding, OtherGrowth, Outstanding};
 pub use self::kill::{OomKill, diagnose};
-pub use self::recent::parts as recent_parts;
+pub use self::recent::for_each_judgement;
 pub use self::scope::Scope;
 use crate::series::{Event, Job, MemoryKind, Moment, Observation, ObservedProcess, Quality, Refusal};
 use crate::verdicts::{self, Outlook, Verdict};

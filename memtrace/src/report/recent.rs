@@ -2,7 +2,7 @@
 
 use super::{Finding, Report, Scope};
 use crate::series::{Gauge, MemoryKind, Observation};
-use crate::verdicts::{Verdict, site_key};
+use crate::verdicts::{self, Judgement, Verdict, site_key};
 
 /// From this length on, these last parts of a watch are also judged by themselves.
 const LONG_SECONDS: f64 = 7200.0;
@@ -40,6 +40,14 @@ fn last_part(observation: &Observation, parts: u64) -> Option<(Observation, (boo
 /// Those in which the job has set a new high, the longest first.
 pub fn parts(observation: &Observation) -> impl Iterator<Item = Observation> {
     PARTS.into_iter().filter_map(|parts| Some(last_part(observation, parts)?.0))
+}
+
+/// Visits those of the whole watch, and then those of its `parts`.
+pub fn for_each_judgement(observation: &Observation, mut visit: impl FnMut(&Judgement)) {
+    let mut judge =
+        |part: &Observation| verdicts::judge(part).judgements.iter().flatten().for_each(&mut visit);
+    judge(observation);
+    parts(observation).for_each(|part| judge(&part));
 }
 
 impl Report {

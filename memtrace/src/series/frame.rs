@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 /// Innermost first.
 pub type Frames = Arc<[Arc<Frame>]>;
 
+pub fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema)]
 pub struct Frame {
     pub function: Option<String>,

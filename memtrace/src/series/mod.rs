@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::bins::{Bin, Bins, PYTHON_CLASSES};
 pub use self::floors::{Change, Level, Series};
-pub use self::frame::{Frame, Frames, Language, Origin};
+pub use self::frame::{Frame, Frames, Language, Origin, base_name};
 pub use self::gpu::{
     Cache, Card, Device, DeviceUse, GpuBurst, GpuSampling, Gpus, Holder, Holding, Pool, Refusal, Totals,
 };

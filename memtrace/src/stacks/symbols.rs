@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use blazesym::symbolize::source::{Elf, Source};
-use blazesym::symbolize::{CodeInfo, Input, Symbolized, Symbolizer};
 use rustc_hash::FxHashMap;
 
+use super::debug_file;
+use super::dwarf::{self, Call};
 use super::unwind::{Cut, NativeFrame};
 use crate::elf::{Binary, demangle};
 use crate::series::{Frame, Language, Origin};
 use crate::sync::turn_at_large_files;
+use crate::target::files::FileView;
 use crate::target::modules::{Binaries, BinaryId};
 
 /// The frames at each address, innermost first: more than one where functions were inlined.
@@ -17,33 +18,26 @@ use crate::target::modules::{Binaries, BinaryId};
 pub struct Names(FxHashMap<NativeFrame, Vec<Arc<Frame>>>);
 
 impl Names {
-    /// Looks up the frames that are new. One binary is open at a time, because their tables are large.
-    pub fn resolve<'a>(&mut self, frames: impl Iterator<Item = &'a NativeFrame>, binaries: &Binaries) {
-        let mut wanted: FxHashMap<BinaryId, Vec<u64>> = FxHashMap::default();
-        for frame in frames {
-            self.0.entry(*frame).or_insert_with(|| match *frame {
+    /// Looks up the frames that are new. Each comes with the files of a process that has it.
+    pub fn resolve<'a>(
+        &mut self,
+        frames: impl Iterator<Item = (NativeFrame, Option<&'a FileView>)>,
+        binaries: &Binaries,
+    ) {
+        let mut wanted: FxHashMap<BinaryId, (Vec<u64>, Option<&FileView>)> = FxHashMap::default();
+        for (frame, view) in frames {
+            self.0.entry(frame).or_insert_with(|| match frame {
                 NativeFrame::Code(binary, address) => {
-                    wanted.entry(binary).or_default().push(address);
+                    wanted.entry(binary).or_insert((Vec::new(), view)).0.push(address);
                     Vec::new()
                 }
                 NativeFrame::Cut(cut) => vec![Arc::new(Frame::placeholder(cut.describe()))],
             });
         }
-        for (id, addresses) in wanted {
-            let _turn = turn_at_large_files();
-            let binary = binaries.get(id);
-            let symbolizer = Symbolizer::builder().enable_demangling(false).enable_auto_reload(false).build();
-            let mut source = Elf::new(binary.open_path());
-            let mut look_up = |debug_syms| {
-                source.debug_syms = debug_syms;
-                symbolizer.symbolize(&Source::Elf(source.clone()), Input::VirtOffset(&addresses))
-            };
-            // Broken debug information must not cost the names too.
-            let symbols = look_up(true).or_else(|_| look_up(false)).unwrap_or_default();
-            for (index, address) in addresses.iter().enumerate() {
-                self.0
-                    .insert(NativeFrame::Code(id, *address), describe(binary, *address, symbols.get(index)));
-            }
+        for (id, (mut addresses, view)) in wanted {
+            addresses.sort_unstable();
+            let frames = addresses.iter().map(|address| NativeFrame::Code(id, *address));
+            self.0.extend(frames.zip(look_up(binaries.get(id), &addresses, view)));
         }
     }
 
@@ -52,24 +46,40 @@ impl Names {
     }
 }
 
-fn describe(binary: &Binary, address: u64, symbol: Option<&Symbolized>) -> Vec<Arc<Frame>> {
-    let frame = |function: Option<&str>, place: Option<&CodeInfo>| {
-        let file = place.map(|place| place.to_path().to_string_lossy().into_owned());
-        Arc::new(Frame {
-            function: function.map(demangle),
-            module: Some(binary.name.clone()),
-            origin: Origin::of_native(&binary.path, file.as_deref()),
-            file,
-            line: place.and_then(|place| place.line),
-            language: Language::Native,
-            offset: Some(address),
-            source: None,
-        })
+/// `addresses` are in order.
+fn look_up(binary: &Binary, addresses: &[u64], view: Option<&FileView>) -> Vec<Vec<Arc<Frame>>> {
+    let separate = view.filter(|_| !binary.has_dwarf).and_then(|view| debug_file::find(binary, view));
+    let richest = separate.as_ref().unwrap_or(binary);
+    let mut calls = if richest.has_dwarf {
+        let _turn = turn_at_large_files();
+        dwarf::calls_at(richest, addresses)
+    } else {
+        vec![Vec::new(); addresses.len()]
     };
-    let Some(Symbolized::Sym(symbol)) = symbol else { return vec![frame(None, None)] };
-    let inlined =
-        symbol.inlined.iter().rev().map(|inlined| frame(Some(&inlined.name), inlined.code_info.as_ref()));
-    inlined.chain([frame(Some(&symbol.name), symbol.code_info.as_deref())]).collect()
+    for with_symbols in separate.iter().chain([binary]) {
+        for (calls, symbol) in calls.iter_mut().zip(with_symbols.functions_around(addresses)) {
+            let outermost = calls.pop().unwrap_or_default();
+            calls.push(Call { function: outermost.function.or(symbol.map(str::to_owned)), ..outermost });
+        }
+    }
+    binary.release_pages();
+    let frames = |(calls, address): (Vec<Call>, &u64)| {
+        calls.into_iter().map(|call| describe(binary, *address, call)).collect()
+    };
+    calls.into_iter().zip(addresses).map(frames).collect()
+}
+
+fn describe(binary: &Binary, address: u64, Call { function, file, line }: Call) -> Arc<Frame> {
+    Arc::new(Frame {
+        function: function.as_deref().map(demangle),
+        module: Some(binary.name.clone()),
+        origin: Origin::of_native(&binary.path, file.as_deref()),
+        file,
+        line,
+        language: Language::Native,
+        offset: Some(address),
+        source: None,
+    })
 }
 
 impl Cut {

@@ -1,13 +1,14 @@
 //! What can be learnt about a process from `/proc`. Nothing here changes the target.
 
+pub mod files;
 pub mod memory;
 pub mod modules;
-pub mod source;
 
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -23,21 +24,33 @@ const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "
 const EXITING: u32 = 0x4;
 const FORKED_WITHOUT_EXEC: u32 = 0x40;
 pub const KERNEL_THREAD: u32 = 0x0020_0000;
+/// The kernel's `PROC_PID_INIT_INO`.
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+const WHERE_PIDS_COUNT: &str = "where memtrace runs: inside a container, a process has another PID";
 
 #[derive(Debug, thiserror::Error)]
 pub enum TargetError {
-    #[error("no process has PID {0}; find the job's with `pgrep -af python`")]
+    #[error("no process has PID {0}; find the job's with `pgrep -af python`, {WHERE_PIDS_COUNT}")]
     Missing(Pid),
     #[error("process {0} has already ended; attach while the job runs, or start it with `memtrace run`")]
     Ended(Pid),
     #[error("{0} is a thread of process {1}; give PID {1}")]
     Thread(Pid, Pid),
-    #[error("PID {0} is a kernel thread, which has no memory to trace; give the PID of your job")]
+    #[error("PID {0} is a kernel thread, which has no memory to trace; find your job's {WHERE_PIDS_COUNT}")]
     KernelThread(Pid),
     #[error("PID {0} is memtrace itself; give the PID of your job")]
     Ourselves(Pid),
     #[error("process {0} is not a 64-bit x86 program; memtrace traces only those")]
     Architecture(Pid),
+    #[error(
+        "process {0} is in a PID namespace below memtrace's, where memtrace's probes cannot tell it from others; \
+         run memtrace on the host, in a container with the host's PIDs, or in the job's own container"
+    )]
+    NestedNamespace(Pid),
+    #[error(
+        "/proc belongs to another PID namespace than memtrace, so its PIDs mean other processes; mount a fresh one"
+    )]
+    ForeignProc,
     #[error("cannot read process {0}: {1}; run memtrace with sudo")]
     Unreadable(Pid, io::Error),
 }
@@ -55,6 +68,16 @@ pub fn birth(ticks: u64) -> Birth {
     (*BOOT, ticks)
 }
 
+/// memtrace's own, unless that is the host's.
+pub fn inner_pid_namespace() -> Option<Metadata> {
+    std::fs::metadata("/proc/self/ns/pid").ok().filter(|it| it.ino() != INITIAL_PID_NAMESPACE)
+}
+
+pub fn check_proc() -> Result<(), TargetError> {
+    let is_ours = std::fs::read_link("/proc/self").is_ok_and(|it| it == std::process::id().to_string());
+    if is_ours { Ok(()) } else { Err(TargetError::ForeignProc) }
+}
+
 /// A handle on one process, which stays true when its PID is reused.
 pub struct Target {
     pub pid: Pid,
@@ -65,6 +88,7 @@ pub struct Target {
 
 impl Target {
     pub fn open(pid: Pid) -> Result<Self, TargetError> {
+        check_proc()?;
         let missing = |_| TargetError::Missing(pid);
         let proc = Process::new(pid.try_into().map_err(|_| TargetError::Missing(pid))?).map_err(missing)?;
         let (stat, status) = (proc.stat().map_err(missing)?, proc.status().map_err(missing)?);
@@ -103,6 +127,28 @@ impl Target {
         } else {
             Ok(())
         }
+    }
+
+    /// Outside the host's namespace, the kernel tells the probes only the PIDs of processes in that very one.
+    pub fn check_namespace(&self) -> Result<(), TargetError> {
+        let is_other =
+            |ours: Metadata| std::fs::metadata(self.path("ns/pid")).is_ok_and(|it| it.ino() != ours.ino());
+        if inner_pid_namespace().is_some_and(is_other) {
+            Err(TargetError::NestedNamespace(self.pid))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether its own user may not read its memory, as with a setuid program or one that may only be run.
+    pub fn is_private(&self) -> bool {
+        let (status, memory) = (self.proc.status(), std::fs::metadata(self.path("mem")));
+        let is_closed = status.ok().zip(memory.ok()).is_some_and(|(it, memory)| {
+            [it.euid, it.suid, memory.uid()] != [it.ruid; 3]
+                || (it.ruid != 0 && [it.egid, it.sgid] != [it.rgid; 2])
+        });
+        // The files of a process without memory are root's too.
+        is_closed && !self.is_ending()
     }
 
     /// Its memory goes a moment before it has ended. A main thread that has ended alone does not count.

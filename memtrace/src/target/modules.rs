@@ -4,17 +4,21 @@ use std::fs::File;
 use std::io::Cursor;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
 use procfs::FromBufRead;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
 use rustc_hash::FxHashMap;
 
+use super::files::{FileView, open_if_regular};
 use super::{Pid, Target};
 use crate::elf::Binary;
 
 /// An index into [`Binaries`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BinaryId(u32);
 
 /// One executable mapping of a binary.
@@ -73,8 +77,10 @@ impl Binaries {
         }
         // The first reaches deleted files too, but needs CAP_SYS_ADMIN.
         let exact = target.path(&format!("map_files/{:x}-{:x}", map.address.0, map.address.1));
-        let by_name = target.path(&format!("root{path}"));
-        let file = open_regular(&exact, None).or_else(|| open_regular(&by_name, Some(map.inode)))?;
+        let handle = open(exact.as_str(), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty());
+        let is_mapped_file = |file: &File| file.metadata().is_ok_and(|it| it.ino() == map.inode);
+        let by_name = || FileView::of(target)?.open(Path::new(path));
+        let file = handle.ok().and_then(open_if_regular).or_else(|| by_name().filter(is_mapped_file))?;
         let id = Binary::new(file, path).map(|binary| {
             self.all.push(Arc::new(binary));
             BinaryId(self.all.len() as u32 - 1)
@@ -91,11 +97,16 @@ pub fn mappings(pid: Pid) -> Vec<MemoryMap> {
     maps.map(|maps| maps.0).unwrap_or_default()
 }
 
-/// Opening a device can have side effects, so look first.
-fn open_regular(path: &str, inode: Option<u64>) -> Option<File> {
-    let metadata = std::fs::metadata(path).ok()?;
-    let is_right = metadata.is_file() && inode.is_none_or(|inode| inode == metadata.ino());
-    is_right.then(|| File::open(path).ok())?
+/// The paths of the libraries whose code is mapped, and is not among `modules`.
+pub fn unopened_libraries(pid: Pid, modules: &[Module]) -> Vec<String> {
+    let is_missing = |map: &MemoryMap| {
+        map.perms.contains(MMPermissions::EXECUTE) && module_at(modules, map.address.0).is_none()
+    };
+    let paths = mappings(pid).into_iter().filter(is_missing).filter_map(|map| match map.pathname {
+        MMapPath::Path(path) => Some(path.to_string_lossy().into_owned()),
+        _ => None,
+    });
+    paths.filter(|path| path.contains(".so")).collect()
 }
 
 /// The module that holds `address`, among modules in the order of their addresses.

@@ -70,6 +70,15 @@ impl Job {
         self.child.id()
     }
 
+    /// The process at the end of the line of first children, as under `unshare` or `bwrap`.
+    pub fn innermost_pid(&self) -> u32 {
+        let first_child = |pid: &u32| {
+            let children = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).ok()?;
+            children.split_whitespace().next()?.parse().ok()
+        };
+        std::iter::successors(Some(self.pid()), first_child).last().unwrap()
+    }
+
     pub fn proceed(&self) {
         self.child.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
     }
@@ -88,6 +97,14 @@ impl Job {
         }
     }
 
+    pub fn next_line(&self) -> String {
+        self.lines.recv_timeout(PATIENCE).expect("the job has ended or hangs")
+    }
+
+    pub fn lines_so_far(&self) -> Vec<String> {
+        self.lines.try_iter().collect()
+    }
+
     pub fn assert_goes_on(&self) {
         self.lines.try_iter().for_each(drop);
         (0..3).for_each(|_| _ = self.wait_for("step"));
@@ -100,7 +117,7 @@ impl Job {
     }
 
     /// The code of a library, in which probes show as breakpoints, and its offset in the file.
-    fn code_of(&self, library: &str) -> (Vec<u8>, u64) {
+    pub fn code_of(&self, library: &str) -> (Vec<u8>, u64) {
         let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap();
         let line = maps.lines().find(|line| line.contains("r-xp") && line.contains(library)).unwrap();
         let field = |index| {

@@ -32,10 +32,14 @@ impl Tracer {
     }
 
     pub fn attach_with(job: &Job, flags: &[&str], variables: &[(&str, &Path)]) -> Self {
+        Self::attach_to(job.pid(), flags, variables)
+    }
+
+    pub fn attach_to(pid: u32, flags: &[&str], variables: &[(&str, &Path)]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let mut command = memtrace();
         command.envs(variables.iter().copied());
-        command.args(["attach", &job.pid().to_string()]).args(flags);
+        command.args(["attach", &pid.to_string()]).args(flags);
         if !flags.contains(&"--overhead") {
             command.args(["--overhead", "full"]);
         }
@@ -56,7 +60,8 @@ impl Tracer {
                 Ok(())
             })
         };
-        command.arg("--json").arg(folder.path().join("json")).stderr(Stdio::piped());
+        // Ctrl-Z does nothing to a group that has no parent outside it.
+        command.process_group(0).arg("--json").arg(folder.path().join("json")).stderr(Stdio::piped());
         let mut child =
             command.stdout(std::fs::File::create(folder.path().join("text")).unwrap()).spawn().unwrap();
         let mut tracer = Self { stderr: BufReader::new(child.stderr.take().unwrap()), child, folder, replay };

@@ -4,7 +4,7 @@ mod classes;
 mod contents;
 mod frames;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::cell::RefCell;
 use std::ops::Range;

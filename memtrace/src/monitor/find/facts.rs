@@ -39,7 +39,7 @@ const MOST_STUCK: usize = 16;
 pub struct Facts {
     pub uid: u32,
     /// Its memory is not for its user to know about.
-    pub is_setuid: bool,
+    pub is_private: bool,
     pub command: String,
     pub has_library: bool,
     pub has_rank: bool,
@@ -72,7 +72,7 @@ fn read(member: Member) -> Option<Facts> {
     };
     let facts = Facts {
         uid: status.ruid,
-        is_setuid: status.euid != status.ruid || status.suid != status.ruid,
+        is_private: target.is_private(),
         command: target.command().chars().take(LONGEST_COMMAND).collect(),
         has_library,
         has_rank: target.rank().is_some(),

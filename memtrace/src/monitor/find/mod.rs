@@ -1,7 +1,7 @@
 //! Finds the node's jobs: lists the processes in scope, examines each now and then, and sorts them into jobs.
 
 mod facts;
-mod placement;
+pub(super) mod placement;
 mod roster;
 mod scope;
 

@@ -39,7 +39,7 @@ pub fn of_process(cgroup_file: &str) -> Option<Placement> {
 }
 
 /// Slurm may run in a pod, and then its job says more.
-fn parse(cgroups: &str) -> Option<Placement> {
+pub fn parse(cgroups: &str) -> Option<Placement> {
     let paths = || cgroups.lines().filter_map(|line| line.splitn(3, ':').nth(2));
     paths().find_map(in_slurm).or_else(|| paths().find_map(in_pod))
 }

@@ -161,7 +161,7 @@ impl Roster {
     fn job_of(&self, known: &Known, rules: &Rules, is_starter: bool) -> Option<(Key, String)> {
         let facts = known.facts.as_ref()?;
         let is_matched = |patterns: &[Regex]| patterns.iter().any(|it| it.is_match(&facts.command));
-        if facts.is_setuid || is_matched(&rules.excluded) || is_infrastructure(facts, &known.sighting.name) {
+        if facts.is_private || is_matched(&rules.excluded) || is_infrastructure(facts, &known.sighting.name) {
             return None;
         }
         if known.job.is_some() {

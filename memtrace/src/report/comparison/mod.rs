@@ -10,7 +10,7 @@ use super::finding::{Evidence, Finding, Place, Reason};
 use super::units::counted;
 use super::words::Tone;
 use super::{Report, Steps, fold};
-use crate::series::{Basis, Frame, MemoryKind};
+use crate::series::{Basis, Frame, MemoryKind, base_name};
 use crate::verdicts::{LEAST_LEAK_BYTES, Verdict, leading_frame};
 
 /// Rates within this factor of each other are the same.
@@ -73,7 +73,7 @@ fn same_text(a: &[Frame], b: &[Frame]) -> bool {
 }
 
 fn same_function(a: &[Frame], b: &[Frame]) -> bool {
-    let [a, b] = [&a[0], &b[0]].map(|frame| (frame.file.as_deref().map(fold::base_name), &frame.function));
+    let [a, b] = [&a[0], &b[0]].map(|frame| (frame.file.as_deref().map(base_name), &frame.function));
     a == b
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use memtrace_ebpf::event::PythonFrame as RawFrame;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::layout::Layout;
 use super::{Place, lines};
@@ -11,8 +11,12 @@ use crate::target::memory::Memory;
 
 const HEADER_BYTES: usize = 256;
 const LONGEST_NAME: u64 = 4096;
-const LONGEST_LINE_TABLE: u64 = 4 << 20;
-const MOST_CACHED: usize = 1 << 14;
+const LONGEST_LINE_TABLE: u64 = 1 << 20;
+const MOST_CACHED_BYTES: usize = 16 << 20;
+/// Stacks keep their names for good. Beyond this, new functions of the process get none.
+const MOST_NAME_BYTES: usize = 16 << 20;
+/// What an entry takes besides its text.
+const ENTRY_BYTES: usize = 128;
 
 struct Code {
     /// The fields that were followed. They differ if the address now holds another code object.
@@ -22,14 +26,18 @@ struct Code {
     line_table: Vec<u8>,
 }
 
+#[derive(Default)]
 pub struct CodeReader {
     code_type: u64,
     cache: FxHashMap<u64, Code>,
+    cached_bytes: usize,
+    names: FxHashSet<Arc<str>>,
+    name_bytes: usize,
 }
 
 impl CodeReader {
     pub fn new(code_type: u64) -> Self {
-        Self { code_type, cache: FxHashMap::default() }
+        Self { code_type, ..Self::default() }
     }
 
     pub fn place(&mut self, memory: &Memory, layout: &Layout<u64>, frame: &RawFrame) -> Option<Place> {
@@ -39,10 +47,12 @@ impl CodeReader {
         if let Some(identity) = self.identity(memory, layout, address)
             && self.cache.get(&address).is_none_or(|code| code.identity != identity)
         {
-            if self.cache.len() >= MOST_CACHED {
-                self.cache.clear();
+            if self.cached_bytes >= MOST_CACHED_BYTES {
+                (self.cache, self.cached_bytes) = Default::default();
             }
-            self.cache.insert(address, read_code(memory, layout, identity)?);
+            let code = self.read_code(memory, layout, identity)?;
+            self.cached_bytes += ENTRY_BYTES + code.line_table.capacity();
+            self.cache.insert(address, code);
         }
         let code = self.cache.get(&address)?;
         let index = i64::from((frame.position >> (layout.frame_position % 8 * 8)) as i32);
@@ -63,18 +73,26 @@ impl CodeReader {
             [word(layout.code_name)?, word(layout.code_file)?, word(layout.code_lines)?, first_line];
         (word(layout.object_type)? == self.code_type).then_some(identity)
     }
-}
 
-fn read_code(memory: &Memory, layout: &Layout<u64>, identity: [u64; 4]) -> Option<Code> {
-    let [name, file, lines, _] = identity;
-    let length = memory.read::<u64>(lines.wrapping_add(layout.bytes_length))?.min(LONGEST_LINE_TABLE);
-    let read = |address, count| memory.read_many(address, count);
-    Some(Code {
-        identity,
-        function: read_string(read, layout, name)?.into(),
-        file: read_string(read, layout, file)?.into(),
-        line_table: memory.read_many(lines.wrapping_add(layout.bytes_data), length as usize),
-    })
+    fn read_code(&mut self, memory: &Memory, layout: &Layout<u64>, identity: [u64; 4]) -> Option<Code> {
+        let [name, file, lines, _] = identity;
+        let length = memory.read::<u64>(lines.wrapping_add(layout.bytes_length))?.min(LONGEST_LINE_TABLE);
+        let read = |address, count| memory.read_many(address, count);
+        Some(Code {
+            identity,
+            function: self.intern(&read_string(read, layout, name)?)?,
+            file: self.intern(&read_string(read, layout, file)?)?,
+            line_table: memory.read_many(lines.wrapping_add(layout.bytes_data), length as usize),
+        })
+    }
+
+    fn intern(&mut self, name: &str) -> Option<Arc<str>> {
+        if !self.names.contains(name) && self.name_bytes < MOST_NAME_BYTES {
+            self.name_bytes += ENTRY_BYTES + name.len();
+            self.names.insert(name.into());
+        }
+        self.names.get(name).cloned()
+    }
 }
 
 /// `read` gives up to so many bytes from an address on.

@@ -84,3 +84,10 @@ impl Interpreter {
 pub fn fixed_layouts() -> impl Iterator<Item = Layout<u64>> {
     layouts::LAYOUTS.iter().filter_map(|layout| layout.resolve(|_| None))
 }
+
+/// As an interpreter would whose way to its frames has been found.
+#[cfg(test)]
+pub fn read_frames(memory: &Memory, anatomy: Anatomy, code_type: u64, raw: &[RawFrame]) -> Vec<PythonFrame> {
+    let walk = runtime::walk(memory, anatomy.runtime, &anatomy.layout).unwrap_or_default();
+    Interpreter { walk, anatomy, code: CodeReader::new(code_type) }.frames(memory, raw)
+}

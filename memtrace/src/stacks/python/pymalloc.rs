@@ -17,7 +17,10 @@ pub fn entries(module: &Module, memory: &Memory, data: &[Range<u64>]) -> Option<
         find_tables(&memory.read_many(range.start, words), &module.addresses)
     });
     let entries = entries?.map(|address| address.wrapping_sub(module.bias));
-    entries.iter().all(|entry| module.binary.mentions(*entry) <= MOST_MENTIONS).then_some(entries)
+    entries
+        .iter()
+        .all(|entry| module.binary.mentions(*entry).is_some_and(|count| count <= MOST_MENTIONS))
+        .then_some(entries)
 }
 
 /// `PyMem` and `PyObject` each have a table `{NULL, four functions}`: neighbours, and identical.

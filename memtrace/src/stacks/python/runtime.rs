@@ -112,7 +112,7 @@ impl Runtime {
     }
 }
 
-fn walk(memory: &Memory, runtime: u64, layout: &Layout<u64>) -> Option<PythonWalk> {
+pub(super) fn walk(memory: &Memory, runtime: u64, layout: &Layout<u64>) -> Option<PythonWalk> {
     let field = |base: u64, offset: u64| memory.read::<u64>(base.wrapping_add(offset)).filter(|it| *it != 0);
     let newest = field(field(runtime, layout.runtime_interpreters)?, layout.interpreter_threads);
     let states = std::iter::successors(newest, |state| field(*state, layout.thread_next)).take(MOST_THREADS);

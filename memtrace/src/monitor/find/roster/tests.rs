@@ -68,7 +68,7 @@ fn a_job_is_a_process_with_a_library_and_its_descendants_of_the_same_user() {
     node.start(11, 10, trainer());
     node.start(12, 11, shell());
     node.start(13, 12, Facts { uid: 0, ..shell() });
-    node.start(14, 11, Facts { is_setuid: true, ..trainer() });
+    node.start(14, 11, Facts { is_private: true, ..trainer() });
     assert_eq!(node.after(2), [""; 0]);
     assert_eq!(node.after(2), ["pid-11-0 u1000 [11, 12]"]);
     node.end(11);

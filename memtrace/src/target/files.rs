@@ -1,9 +1,9 @@
-//! Reads the source files that a target names, with no more rights than the target has.
+//! Opens the files that a target names, with no more rights than the target has.
 
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
@@ -46,13 +46,22 @@ impl FileView {
         })
     }
 
-    /// The text of a regular file, if the target's user may read it.
-    pub fn read(&self, path: &Path) -> Option<String> {
-        // A thread of its own takes the borrowed identity with it when it ends.
-        std::thread::scope(|scope| scope.spawn(|| self.read_as_user(path)).join().ok())?
+    pub fn read_source(&self, path: &Path) -> Option<String> {
+        let (file, mut bytes) = (self.open(path)?, Vec::new());
+        let size = Some(file.metadata().ok()?.len()).filter(|size| *size <= LARGEST_SOURCE)?;
+        file.take(size).read_to_end(&mut bytes).ok()?;
+        Some(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    fn read_as_user(&self, path: &Path) -> Option<String> {
+    /// A regular file, if the target's user may read it.
+    pub fn open(&self, path: &Path) -> Option<File> {
+        // A thread of its own takes the borrowed identity with it when it ends.
+        std::thread::scope(|scope| {
+            std::thread::Builder::new().spawn_scoped(scope, || self.open_as_user(path)).ok()?.join().ok()?
+        })
+    }
+
+    fn open_as_user(&self, path: &Path) -> Option<File> {
         // SAFETY: the pointer and length are a live slice's. libc's wrapper would change every thread.
         let changed = unsafe { libc::syscall(libc::SYS_setgroups, self.groups.len(), self.groups.as_ptr()) };
         let (user, group) = (Uid::from_raw(self.user), Gid::from_raw(self.group));
@@ -64,11 +73,14 @@ impl FileView {
         }
         let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
         let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(resolve);
-        let handle = File::from(openat2(&self.root, &self.working_folder.join(path), how).ok()?);
-        let size = handle.metadata().ok().filter(|it| it.is_file() && it.len() <= LARGEST_SOURCE)?.len();
-        let mut bytes = Vec::new();
-        let file = File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()?;
-        file.take(size).read_to_end(&mut bytes).ok()?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
+        open_if_regular(openat2(&self.root, &self.working_folder.join(path), how).ok()?)
     }
+}
+
+/// `handle` is an `O_PATH` descriptor. Opening a FIFO would wait, and opening a device can have side effects.
+pub(super) fn open_if_regular(handle: OwnedFd) -> Option<File> {
+    let handle = Some(File::from(handle)).filter(|handle| handle.metadata().is_ok_and(|it| it.is_file()))?;
+    // A lease on the file would hold the call up too.
+    let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()
 }
