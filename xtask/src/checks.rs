@@ -42,33 +42,49 @@ const GUEST_TESTS: [&str; 7] = [
 
 const BUILD_TESTS: [&str; 3] = ["--workspace", "--locked", "--profile=checked"];
 
+type Provided = Vec<(String, PathBuf)>;
+
 /// Builds and fetches what the tests run, and returns the variables that tell them where it is.
-fn provide(shell: &Shell) -> Result<Vec<(String, PathBuf)>> {
-    tools::system_programs(shell, &SYSTEM_PROGRAMS)?;
+fn provide(shell: &Shell) -> Result<Provided> {
+    tools::system_programs(shell, &[("cc", "gcc")])?;
     // Fetched first, or two threads might both do so.
     python::interpreter(shell, "3.11")?;
-    // The download of PyTorch and TensorFlow takes as long as the builds.
-    let with_frameworks = std::thread::spawn(|| {
-        let shell = Shell::new()?;
-        shell.change_dir(tools::project());
-        let [ml, readers] = ["ml", "readers"]
-            .map(|name| python::environment(&shell, &format!("tests/requirements/{name}.txt")));
-        anyhow::Ok([ml?, readers?, cuda::libraries(&shell)?])
+    // The downloads take as long as the build.
+    let downloads = [frameworks, system_tools].map(|fetch| {
+        let shell = shell.clone();
+        std::thread::spawn(move || fetch(&shell))
     });
     // With the same targets as the tests, so that the dependencies get the same features and are built once.
     cmd!(shell, "cargo build {BUILD_TESTS...} --bins --tests").run()?;
     let mut programs = vec![("BINARY".to_owned(), tools::target_folder(shell).join("checked/memtrace"))];
-    for version in python::VERSIONS {
-        programs
-            .push((format!("PYTHON_{}", version.replace('.', "_")), python::interpreter(shell, version)?));
+    for download in downloads {
+        programs.extend(download.join().ok().context("a download panicked")??);
     }
-    programs.push(("PYTHON_CONDA".to_owned(), python::conda_interpreter(shell, "3.10")?));
-    programs.push(("CET_LIBC".to_owned(), libc_with_endbr64(shell)?));
-    let prometheus = tools::unpacked(shell, "prometheus", || Ok(vec!["prometheus".into()]))?;
-    programs.push(("PROMETHEUS".to_owned(), prometheus.join("usr/bin")));
-    let downloads = with_frameworks.join().ok().context("the download panicked")??;
-    programs.extend(["PYTHON_ML", "PYTHON_READERS", "CUDA"].map(str::to_owned).into_iter().zip(downloads));
     Ok(programs.into_iter().map(|(name, path)| (format!("MEMTRACE_TEST_{name}"), path)).collect())
+}
+
+fn frameworks(shell: &Shell) -> Result<Provided> {
+    Ok(vec![
+        ("PYTHON_ML".into(), python::environment(shell, "tests/requirements/ml.txt")?),
+        ("PYTHON_READERS".into(), python::environment(shell, "tests/requirements/readers.txt")?),
+    ])
+}
+
+/// In one thread, since apt and conda each take a lock.
+fn system_tools(shell: &Shell) -> Result<Provided> {
+    tools::system_programs(shell, &SYSTEM_PROGRAMS)?;
+    let prometheus = tools::unpacked(shell, "prometheus", || Ok(vec!["prometheus".into()]))?;
+    let mut programs = vec![
+        ("PROMETHEUS".into(), prometheus.join("usr/bin")),
+        ("PYTHON_CONDA".into(), python::conda_interpreter(shell, "3.10")?),
+        ("CET_LIBC".into(), libc_with_endbr64(shell)?),
+        ("CUDA".into(), cuda::libraries(shell)?),
+    ];
+    for version in python::VERSIONS {
+        let name = format!("PYTHON_{}", version.replace('.', "_"));
+        programs.push((name, python::interpreter(shell, version)?));
+    }
+    Ok(programs)
 }
 
 /// The folder of a glibc that is built for Intel's CET, as those of Ubuntu and Red Hat are.
@@ -144,7 +160,7 @@ pub fn test_program(messages: &str, name: &str) -> Option<String> {
 pub fn lint(shell: &Shell) -> Result<()> {
     tools::system_programs(shell, &[("cc", "gcc")])?;
     cmd!(shell, "cargo fmt --all --check").run()?;
-    cmd!(shell, "cargo clippy --workspace --all-targets --locked -- -Dwarnings").run()?;
+    cmd!(shell, "cargo clippy {BUILD_TESTS...} --all-targets -- -Dwarnings").run()?;
     let toolchain = ebpf::Toolchain::fetch(shell)?;
     toolchain.clippy()?;
     toolchain.check()?;
