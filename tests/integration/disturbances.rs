@@ -79,7 +79,9 @@ fn ctrl_z_leaves_no_burst_on_and_the_watch_goes_on_after_it() {
         job.assert_goes_on();
         signal(tracer.pid(), libc::SIGCONT);
     }
-    while !tracer.next_line().contains("steady_leak") {}
+    for _leak in 0..2 {
+        while !tracer.next_line().contains("opened after") {}
+    }
     let outcome = tracer.stop(libc::SIGINT);
     outcome.leak_in("steady_leak");
     let is_true =

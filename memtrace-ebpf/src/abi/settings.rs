@@ -19,6 +19,10 @@ pub struct Kernel {
     pub signal_live: u64,
     pub signal_oom_mm: u64,
     pub signal_maxrss: u64,
+    pub task_uprobes: u64,
+    pub uprobes_returns: u64,
+    pub return_slot: u64,
+    pub return_address: u64,
     /// Nonzero if several watches share the programs, and each has its own counters.
     pub has_accounts: u64,
 }

@@ -12,7 +12,7 @@ use memtrace_ebpf::{PAGE, size_class};
 
 use crate::hit::{Exit, Hit};
 use crate::thread::{self, Ids, Pending, Thread};
-use crate::{read, ring};
+use crate::{read, ring, task};
 
 impl Hit {
     #[inline(always)]
@@ -120,7 +120,7 @@ fn begin_call(hit: &Hit, thread: &mut Thread, sampling: &Sampling, size: u64, fo
     // Only in bursts is a stack ever taken inside a call of the heap layer.
     let is_needed =
         recipe.layer != layer::HEAP || recipe.has(flag::EXITS_BY_RET) || sampling.is_selective != 0;
-    let return_address = if is_needed { read::user_word(slot) } else { 0 };
+    let return_address = if is_needed { task::return_address(slot) } else { 0 };
     let (old_block, out_pointer) = (hit.argument(recipe.old_block, 0), hit.argument(recipe.out_pointer, 0));
     thread.pending[usize::from(recipe.layer) % layer::COUNT] = Pending {
         slot,

@@ -11,7 +11,7 @@ use memtrace_ebpf::settings::{Process, counter};
 
 use crate::hit::{Exit, Hit};
 use crate::thread::{Ids, Thread};
-use crate::{read, ring};
+use crate::{read, ring, task};
 
 const GPU: usize = layer::GPU as usize;
 /// `c10::DeviceType::CUDA`. A `c10::Device` is this byte and then the index.
@@ -71,7 +71,7 @@ fn enter(hit: &Hit) -> Exit {
     if pending.encloses(hit) {
         return Exit::NotNeeded;
     }
-    (pending.slot, pending.return_address) = (slot, read::user_word(slot));
+    (pending.slot, pending.return_address) = (slot, task::return_address(slot));
     (pending.entry, pending.recipe) = (hit.registers.rip, recipe);
     let [first, second, third, fourth] = hit.arguments;
     thread.cuda.arguments = [first, second, third, fourth, hit.registers.r8];

@@ -7,7 +7,7 @@ use memtrace_ebpf::event::Caller;
 use memtrace_ebpf::recipe::{NO_ARGUMENT, Recipe, flag};
 use memtrace_ebpf::settings::counter;
 
-use crate::{read, ring};
+use crate::{ring, task};
 
 /// What a session's entry program answers.
 #[derive(PartialEq, Eq)]
@@ -59,7 +59,7 @@ impl Hit {
     #[inline(always)]
     pub fn caller_before_return(&self) -> Caller {
         let slot = self.return_slot();
-        Caller { ip: read::user_word(slot), sp: slot.wrapping_add(8), bp: self.registers.rbp }
+        Caller { ip: task::return_address(slot), sp: slot.wrapping_add(8), bp: self.registers.rbp }
     }
 
     /// The counter that stands for `usual` on this probe's account.

@@ -1,6 +1,7 @@
 //! The kernel's own records of the running task.
 
 use aya_ebpf::helpers::generated::bpf_get_current_task;
+use memtrace_ebpf::PAGE;
 use memtrace_ebpf::settings::Kernel;
 
 use crate::read;
@@ -38,4 +39,19 @@ pub fn memory_word(offset: u64) -> u64 {
 #[inline(always)]
 pub fn process_word(offset: u64) -> u64 {
     read::kernel_word(word(kernel!(task_signal)).wrapping_add(offset))
+}
+
+/// The return address in `slot`, also if another tracer's return probe has replaced it.
+#[inline(always)]
+pub fn return_address(slot: u64) -> u64 {
+    let found = read::user_word(slot);
+    // The kernel's trampoline begins a page.
+    if !found.is_multiple_of(PAGE) {
+        return found;
+    }
+    let innermost = read::kernel_word(word(kernel!(task_uprobes)).wrapping_add(kernel!(uprobes_returns)));
+    if read::kernel_word(innermost.wrapping_add(kernel!(return_slot))) != slot {
+        return found;
+    }
+    read::kernel_word(innermost.wrapping_add(kernel!(return_address)))
 }

@@ -12,7 +12,7 @@ use memtrace_ebpf::settings::{Process, counter};
 
 use crate::hit::Hit;
 use crate::thread_cache::ThreadCache;
-use crate::{native_stack, python_stack, read, ring, task};
+use crate::{native_stack, python_stack, ring, task};
 
 #[map]
 static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(4096, 0);
@@ -87,7 +87,7 @@ impl Pending {
     /// An exception leaves a call without passing its exit. The next call then overwrites its return address.
     #[inline(always)]
     pub fn is_running(&self) -> bool {
-        !self.recipe.has(flag::MAY_THROW) || read::user_word(self.slot) == self.return_address
+        !self.recipe.has(flag::MAY_THROW) || task::return_address(self.slot) == self.return_address
     }
 
     /// An allocator calls or jumps to another. Any other pending call is one whose exit was missed.

@@ -34,6 +34,10 @@ pub fn describe_kernel(path: &Path, has_accounts: bool) -> Result<Kernel, Kernel
         signal_live: offset("signal_struct", "live")?,
         signal_oom_mm: offset("signal_struct", "oom_mm")?,
         signal_maxrss: offset("signal_struct", "maxrss")?,
+        task_uprobes: offset("task_struct", "utask")?,
+        uprobes_returns: offset("uprobe_task", "return_instances")?,
+        return_slot: offset("return_instance", "stack")?,
+        return_address: offset("return_instance", "orig_ret_vaddr")?,
         has_accounts: has_accounts.into(),
     })
 }

@@ -73,7 +73,7 @@ impl Tracer {
     /// Of its stderr.
     pub fn next_line(&mut self) -> String {
         let mut line = String::new();
-        self.stderr.read_line(&mut line).unwrap();
+        assert!(self.stderr.read_line(&mut line).unwrap() > 0, "memtrace has ended");
         line
     }
 
