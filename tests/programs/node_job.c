@@ -1,11 +1,11 @@
 /* A job without an end, at 50 steps a second. It keeps as many bytes a step as its first argument says.
- * After a line on stdin it gathers memory until it is killed. With a second argument it has a worker. */
+ * After a line on stdin it gathers 512 MB, for its limit to kill it. With a second argument it has a worker. */
 #include "handshake.h"
 #include <poll.h>
 #include <string.h>
 #include <time.h>
 
-enum { STEP_NANOSECONDS = 20000000, BATCHES = 8, MODEL = 8 << 20, SHARD = 16 << 20 };
+enum { STEP_NANOSECONDS = 20000000, BATCHES = 8, MODEL = 8 << 20, SHARD = 16 << 20, MOST_SHARDS = 32 };
 static void *volatile kept;
 
 SITE static void load_batch(long step)
@@ -22,8 +22,10 @@ SITE static void keep_history(size_t bytes)
 
 SITE static void gather_parameters(void)
 {
-    for (;;)
+    for (int shard = 0; shard < MOST_SHARDS; shard++)
         kept = memset(malloc(SHARD), 3, SHARD); /* spikes */
+    /* No limit has stopped it, and it must not fill the machine. */
+    exit(1);
 }
 
 int main(int argc, char **argv)
@@ -37,7 +39,7 @@ int main(int argc, char **argv)
     clock_gettime(CLOCK_MONOTONIC, &due);
     for (long step = 0;; step++) {
         struct pollfd told = {.fd = 0, .events = POLLIN};
-        if (poll(&told, 1, 0) == 1 && told.revents & POLLIN)
+        if (poll(&told, 1, 0) == 1 && told.revents & POLLIN && getchar() != EOF)
             gather_parameters();
         load_batch(step);
         if (leak)
