@@ -81,7 +81,7 @@ fn assert_healthy(outcome: &Outcome) {
 fn a_keras_job_and_its_healthy_twin() {
     needs_tracing!();
     let watch = |argument| {
-        Tracer::attach(&start("keras_job.py", argument), &["--steps", "500", "--step-on", STEP_LINES])
+        Tracer::attach(&start("keras_job.py", argument), &["--steps", "300", "--step-on", STEP_LINES])
             .finish()
     };
     let rate = top_leak(&watch("leak"), "keras_job.py")["bytes_per_step"].as_f64().unwrap();

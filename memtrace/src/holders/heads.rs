@@ -87,7 +87,13 @@ pub fn catch(graph: &mut Graph, goals: &Goals, changes: &mut Changes, deadline: 
         // A stale pointer may have been seen to change before the real one, which then refutes it.
         let had_some = !caught.is_empty() || changes.looks >= LEAST_LOOKS;
         caught.extend(anchors);
-        caught = confirmed(graph, goals, caught, deadline);
+        // Python's names win anyway, and a framework has many native globals that change.
+        let is_native = |it: &Anchor| matches!(&it.source, Source::Root(root) if !root.is_python());
+        let (native, named) = caught.into_iter().partition(is_native);
+        caught = confirmed(graph, goals, named, deadline);
+        if caught.is_empty() {
+            caught = confirmed(graph, goals, native, deadline);
+        }
         let may_show_more = goals.link.is_some() || changes.looks < LOOKS_FOR_CHANGES;
         if (had_some && !caught.is_empty()) || !may_show_more || Instant::now() >= patience {
             break;

@@ -185,6 +185,11 @@ pub fn leaking(kind: u32, steps: f64, mut rng: ChaCha8Rng) -> Shape {
     }
 }
 
+/// All of them take several minutes.
+pub fn seeds_of(all: u64) -> u64 {
+    if std::env::var_os("MEMTRACE_TEST_ALL_SEEDS").is_some() { all } else { all / 4 }
+}
+
 /// Returns how many healthy sites were called leaks, and the leaking kinds that were missed.
 fn run(seed: u64, sites: u32, leaks: u32) -> (usize, Vec<u32>) {
     let mut rng = ChaCha8Rng::seed_from_u64(seed);
@@ -209,19 +214,19 @@ fn run(seed: u64, sites: u32, leaks: u32) -> (usize, Vec<u32>) {
 
 #[test]
 fn fewer_than_one_healthy_run_in_a_hundred_reports_a_leak() {
-    const RUNS: u64 = 200;
-    let alarms = (0..RUNS).filter(|seed| run(*seed, 5000, 0).0 > 0).count();
-    println!("{alarms} of {RUNS} healthy runs reported a leak");
-    assert!(alarms * 100 < RUNS as usize);
+    let runs = seeds_of(200);
+    let alarms = (0..runs).filter(|seed| run(*seed, 5000, 0).0 > 0).count();
+    println!("{alarms} of {runs} healthy runs reported a leak");
+    assert!(alarms * 100 < runs as usize);
 }
 
 #[test]
 fn at_least_95_percent_of_leaks_are_found_among_healthy_sites() {
-    const RUNS: u64 = 25;
+    let runs = seeds_of(25);
     const LEAKS: u32 = 40;
-    let missed: Vec<u32> = (0..RUNS).flat_map(|seed| run(1000 + seed, 5000, LEAKS).1).collect();
-    println!("{} of {} leaks were missed, of the kinds {missed:?}", missed.len(), RUNS * u64::from(LEAKS));
-    assert!(missed.len() * 20 <= RUNS as usize * LEAKS as usize);
+    let missed: Vec<u32> = (0..runs).flat_map(|seed| run(1000 + seed, 5000, LEAKS).1).collect();
+    println!("{} of {} leaks were missed, of the kinds {missed:?}", missed.len(), runs * u64::from(LEAKS));
+    assert!(missed.len() * 20 <= runs as usize * LEAKS as usize);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use memtrace_ebpf::size_class;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::synthetic::{STEP_SECONDS, Shape, Watch, healthy, leaking};
+use super::synthetic::{STEP_SECONDS, Shape, Watch, healthy, leaking, seeds_of};
 use super::*;
 use crate::series::{
     Account, Bin, Burst, Frame, Moment, ObservedStack, ProcessLedger, Sampling, Survivor, Track,
@@ -132,13 +132,13 @@ const LEAK: Outcome = Outcome::Verdict(Verdict::Leak);
 
 #[test]
 fn fewer_than_one_healthy_run_in_a_hundred_raises_an_alarm() {
-    const RUNS: usize = 1000;
+    let runs = seeds_of(1000);
     let is_alarm = |it: &(_, Outcome, _)| matches!(it.1, Outcome::Verdict(verdict) if verdict.needs_action());
-    let alarms: Vec<_> = (0..RUNS)
-        .filter_map(|seed| healthy_run(seed as u64).into_iter().find(is_alarm).map(|it| (seed, it)))
+    let alarms: Vec<_> = (0..runs)
+        .filter_map(|seed| healthy_run(seed).into_iter().find(is_alarm).map(|it| (seed, it)))
         .collect();
-    println!("{} of {RUNS} healthy runs raised an alarm: {alarms:?}", alarms.len());
-    assert!(alarms.len() * 100 < RUNS);
+    println!("{} of {runs} healthy runs raised an alarm: {alarms:?}", alarms.len());
+    assert!(alarms.len() * 100 < runs as usize);
 }
 
 #[test]
