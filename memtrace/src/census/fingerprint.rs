@@ -10,6 +10,8 @@ const MOST_WORDS: usize = 32;
 const COUNTER: u64 = 1 << 12;
 /// From this many words on, one may change.
 const FORGIVING_WORDS: usize = 8;
+/// Its type is one of them.
+const TELLING_WORDS: usize = 3;
 /// What a header and an alignment can add to a request.
 const MOST_SLACK: u64 = 96;
 
@@ -93,9 +95,17 @@ impl Fingerprint {
         let changes = self.words.iter().zip(&now).filter(differs).count();
         // Every free list links through the first word.
         let is_linked = self.words.iter().zip(&now).next().is_some_and(|first| differs(&first));
-        let is_forgiven = changes == 1 && now.len() >= FORGIVING_WORDS && !is_linked;
+        let is_forgiven =
+            changes == 1 && now.len() >= FORGIVING_WORDS && !is_linked && !self.may_be_a_sibling(&now);
         // The neighbours may change in mid-look.
         (changes == 0 || is_forgiven) && (0..2).any(|_| self.has_its_chunk(image))
+    }
+
+    /// Two Python objects of one type may differ in a single pointer, as two tensors do.
+    fn may_be_a_sibling(&self, now: &[u16]) -> bool {
+        let telling = self.words.iter().zip(now).filter(|(before, _)| ![0, 1].map(hash).contains(before));
+        let (kept, changed): (Vec<_>, Vec<_>) = telling.partition(|(before, now)| before == now);
+        self.home == Home::Pool && !changed.is_empty() && kept.len() < TELLING_WORDS
     }
 
     fn has_its_chunk(&self, image: &impl Image) -> bool {
@@ -131,6 +141,18 @@ mod tests {
         assert!(
             fits_after(&[]) && fits_after(&[(8, 9), (15, 0xeeee_0000)]) && fits_after(&[(5, 96 | 1), (4, 5)])
         );
+    }
+
+    #[test]
+    fn a_python_object_may_gain_a_pointer_but_not_lose_the_only_one_that_tells_it_apart() {
+        for (word, fits) in [(6, true), (4, false)] {
+            let mut tensor: Vec<u64> = vec![0x5555_0000, 0x6666_0000, 1, 0xaaaa_0000, 0xbbbb_0000, 0, 0, 0];
+            let memory = Memory::open(std::process::id()).unwrap();
+            let print = Fingerprint::take(&memory, tensor.as_ptr() as u64, 64, true);
+            tensor[word] = 0xcccc_0000;
+            std::hint::black_box(&tensor);
+            assert_eq!(print.still_fits(&memory), fits);
+        }
     }
 
     #[test]
