@@ -57,11 +57,12 @@ use crate::target::files::FileView;
 use crate::target::{Pid, Target};
 
 /// The ring holds about half a second of the busiest job's events.
-const POLL_MS: u8 = 5;
-const URGENT_POLL_MS: u8 = 1;
-const IDLE_POLL_MS: u8 = 20;
+const POLL_MS: u16 = 5;
+const URGENT_POLL_MS: u16 = 1;
+const IDLE_POLL_MS: u16 = 20;
 /// A monitor has many watches, and its hub wakes one whose events pile up.
-const SHARED_POLL_MS: u8 = 250;
+const SHARED_POLL_MS: u16 = 250;
+const SHARED_IDLE_POLL_MS: u16 = 750;
 const MOST_NOTES: usize = 32;
 /// About 400 MB. A monitor renews its watches long before.
 const MOST_STACK_NODES: usize = 8 << 20;
@@ -151,6 +152,7 @@ pub struct Engine {
     notes: Vec<String>,
     last_upkeep: f64,
     last_measurement: f64,
+    next_stat: f64,
 }
 
 impl Engine {
@@ -190,6 +192,7 @@ impl Engine {
             notes: Vec::new(),
             last_upkeep: 0.0,
             last_measurement: 0.0,
+            next_stat: 0.0,
         })
     }
 
@@ -257,8 +260,9 @@ impl Engine {
                     Phase::Continuous => POLL_MS,
                     _ if self.bursts.is_urgent() => URGENT_POLL_MS,
                     _ if self.gpu.is_in_use() && self.gpu.bursts.is_on() => POLL_MS,
-                    _ if self.settings.allotment.is_some() => SHARED_POLL_MS,
-                    _ => IDLE_POLL_MS,
+                    _ if self.settings.allotment.is_none() => IDLE_POLL_MS,
+                    _ if self.is_hungry() => SHARED_POLL_MS,
+                    _ => SHARED_IDLE_POLL_MS,
                 };
                 feed.wait(patience);
             }
@@ -297,6 +301,10 @@ impl Engine {
         self.settings.steps.is_some_and(|wanted| self.steps.clock.progress(self.steps.now()) >= wanted)
     }
 
+    fn is_hungry(&self) -> bool {
+        !self.bursts.growing.is_empty() || self.bursts.is_muted || self.gpu.is_in_use()
+    }
+
     fn status(&self) -> Status {
         Status {
             seconds: self.steps.now(),
@@ -307,7 +315,7 @@ impl Engine {
             lost_events: self.quality.lost_events,
             bursts: self.bursts.since.map(|_| self.quality.bursts),
             overhead: self.estimate_overhead(self.steps.now()),
-            is_hungry: !self.bursts.growing.is_empty() || self.bursts.is_muted || self.gpu.is_in_use(),
+            is_hungry: self.is_hungry(),
             is_overgrown: self.is_overgrown(),
         }
     }

@@ -24,6 +24,8 @@ use crate::target::{Pid, Target, TargetError};
 const CHILD_AGE_SECONDS: f64 = 0.1;
 const MOST_EVENTS_IN_RING: u64 = RING_BYTES as u64 / size_of::<Header>() as u64;
 const MEASURE_EVERY_SECONDS: f64 = 0.1;
+/// For a monitor, which has many processes, reading `/proc/PID/stat` is the dearest part of that.
+const SHARED_STAT_EVERY_SECONDS: f64 = 3.0;
 /// For all processes together, since a measurement holds the target's mmap lock.
 const MEASURE_FOR: Duration = Duration::from_millis(1);
 
@@ -103,6 +105,7 @@ impl Engine {
         process.visible_gpus = process.target.visible_gpus();
         process.ticker.rank = record.rank.unwrap_or(0);
         process.may_have_new_children = true;
+        self.next_stat = 0.0;
         // Events are on before the mappings are read, so that no library slips in between.
         self.publish_settings(pid);
         self.refresh_modules(pid);
@@ -297,13 +300,19 @@ impl Engine {
         let allowed =
             MEASURE_FOR.mul_f64(self.settings.budget.map_or(1.0, |budget| (20.0 * budget).min(1.0)));
         self.look_at_survivors(Some(Instant::now() + allowed));
+        let is_stat_due = self.last_measurement >= self.next_stat;
+        if is_stat_due && self.settings.allotment.is_some() {
+            self.next_stat = self.last_measurement + SHARED_STAT_EVERY_SECONDS;
+        }
         let share = allowed / self.running.len().max(1) as u32;
         for Traced { target, ticker, blocks, image, cpu_seconds, .. } in self.running.values_mut() {
-            *cpu_seconds = target.cpu_seconds().unwrap_or(*cpu_seconds);
+            if is_stat_due {
+                *cpu_seconds = target.cpu_seconds().unwrap_or(*cpu_seconds);
+            }
             let traits = &mut self.processes[ticker.process].0.traits;
             traits.has_interpreter |= image.interpreter.is_some();
-            traits.is_loader_worker =
-                traits.is_loader_worker || (traits.has_interpreter && target.is_loader_worker());
+            traits.is_loader_worker = traits.is_loader_worker
+                || (is_stat_due && traits.has_interpreter && target.is_loader_worker());
             let deadline = Instant::now() + share;
             let in_time =
                 |range: &_| (Instant::now() < deadline).then(|| image.memory.resident_bytes(range))?;

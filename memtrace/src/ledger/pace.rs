@@ -5,7 +5,7 @@ use std::time::Duration;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(150);
 const EAGER_ROUNDS: u64 = 28;
 /// A monitor's shortest pause is a sixtieth of the watch so far, within these.
-const SHORTEST_SHARED_PAUSE: [Duration; 2] = [Duration::from_millis(300), Duration::from_secs(5)];
+const SHORTEST_SHARED_PAUSE: [Duration; 2] = [Duration::from_millis(300), Duration::from_secs(10)];
 /// So many jobs may be surveyed eagerly side by side.
 const EAGER_JOBS: usize = 4;
 

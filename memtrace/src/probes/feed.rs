@@ -11,7 +11,7 @@ pub trait Feed {
     /// Hands out records in their order, and returns whether it got to their end.
     fn drain(&mut self, take: impl FnMut(&[u8]) -> ControlFlow<()>) -> bool;
     /// Returns early for a stack that is new.
-    fn wait(&mut self, milliseconds: u8);
+    fn wait(&mut self, milliseconds: u16);
 }
 
 impl Feed for Ring {
@@ -24,7 +24,7 @@ impl Feed for Ring {
         true
     }
 
-    fn wait(&mut self, milliseconds: u8) {
+    fn wait(&mut self, milliseconds: u16) {
         let _ = poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], milliseconds);
     }
 }

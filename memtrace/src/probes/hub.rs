@@ -139,7 +139,7 @@ impl Feed for Branch {
         }
     }
 
-    fn wait(&mut self, milliseconds: u8) {
+    fn wait(&mut self, milliseconds: u16) {
         let is_calm = |router: &mut Router| router.inboxes.get(&self.account).is_none_or(|it| !it.is_urgent);
         drop(self.bell.wait_timeout_while(
             lock(&self.router),

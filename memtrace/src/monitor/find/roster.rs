@@ -15,8 +15,10 @@ use crate::target::Pid;
 /// Most processes are gone before their first examination.
 const FIRST_LOOK_SECONDS: f64 = 0.5;
 /// A process may load its libraries at any age, so it is examined again after a quarter of that.
-const LOOK_EVERY_SECONDS: [f64; 2] = [0.5, 60.0];
+const LOOK_EVERY_SECONDS: [f64; 2] = [2.0, 60.0];
 const SETTLE_SECONDS: f64 = 2.5;
+/// Most jobs without a library are chores, which end before any watch could judge them.
+const CHORE_SECONDS: f64 = 5.5;
 /// A listing can miss a process while its neighbours come and go.
 const MOST_ABSENCES: u32 = 1;
 const DEEPEST_TREE: usize = 256;
@@ -149,11 +151,13 @@ impl Roster {
                 key: key.clone(),
                 job: labels(id, facts),
                 members: BTreeSet::new(),
-                is_settled: now - known.first_seen >= SETTLE_SECONDS,
+                is_settled: false,
                 has_library: false,
             });
             found.members.insert(member);
             found.has_library |= facts.has_library;
+            found.is_settled |=
+                now - known.first_seen >= if facts.has_library { SETTLE_SECONDS } else { CHORE_SECONDS };
         }
         jobs.into_values().collect()
     }

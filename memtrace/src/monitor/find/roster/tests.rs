@@ -72,7 +72,7 @@ fn a_job_is_a_process_with_a_library_and_its_descendants_of_the_same_user() {
     assert_eq!(node.after(2), [""; 0]);
     assert_eq!(node.after(2), ["pid-11-0 u1000 [11, 12]"]);
     node.end(11);
-    assert_eq!(node.after(2), ["pid-11-0 u1000 [12]"]);
+    assert_eq!(node.after(3), ["pid-11-0 u1000 [12]"]);
     node.end(12);
     assert_eq!(node.after(2), [""; 0]);
 }
@@ -113,7 +113,8 @@ fn a_scheduler_s_job_is_all_its_processes_but_the_daemons() {
     node.start(11, 10, in_slurm("7", shell()));
     node.start(12, 1, in_slurm("7", trainer()));
     node.start(13, 11, in_slurm("8", shell()));
-    assert_eq!(node.after(4), ["slurm-7 u1000 [11, 12]", "slurm-8 u1000 [13]"]);
+    assert_eq!(node.after(4), ["slurm-7 u1000 [11, 12]"]);
+    assert_eq!(node.after(3), ["slurm-7 u1000 [11, 12]", "slurm-8 u1000 [13]"]);
     node.rules.finders = vec![Finder::Libraries];
     node.roster.sort_anew();
     assert_eq!(node.after(1), ["slurm-7 u1000 [12]"]);
@@ -136,7 +137,7 @@ fn patterns_add_and_exclude_but_never_match_what_started_the_monitor() {
     node.start(starter, 0, shell());
     node.start(u32::MAX, starter, shell());
     node.start(u32::MAX - 1, u32::MAX, trainer());
-    assert_eq!(node.after(4), [format!("pid-{0}-0 u1000 [{0}]", u32::MAX)]);
+    assert_eq!(node.after(7), [format!("pid-{0}-0 u1000 [{0}]", u32::MAX)]);
 }
 
 #[test]
