@@ -116,10 +116,16 @@ fn leaks(observation: &Observation, subjects: &Subjects) -> Vec<Leak> {
 }
 
 impl Leak {
-    /// In the running process that leaks the most. `None` if none of its blocks is known there.
+    /// In the running process that leaks the most, of those where enough blocks are known: bursts may have missed a rank.
     fn new(judgement: &Judgement, subjects: &Subjects) -> Option<Self> {
         let running = judgement.shares.iter().filter(|(process, _)| subjects.contains_key(process));
-        let (process, _) = *running.max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let candidates =
+            running.filter_map(|(process, share)| Some((Self::within(judgement, *process)?, *share)));
+        let known = |leak: &Self| leak.leads.len().min(2 * FEWEST_BLOCKS_A_STACK);
+        Some(candidates.max_by(|a, b| known(&a.0).cmp(&known(&b.0)).then(a.1.total_cmp(&b.1)))?.0)
+    }
+
+    fn within(judgement: &Judgement, process: usize) -> Option<Self> {
         let mut stacks = judgement.stacks.clone();
         stacks.sort_by(|a, b| b.1.total_cmp(&a.1));
         let whole: f64 = stacks.iter().map(|(_, share)| share).sum();
@@ -145,4 +151,29 @@ fn spread(mut leads: Vec<Lead>, count: usize) -> Vec<Lead> {
     leads.truncate(leads.len() - leads.len() / 8);
     let count = count.min(leads.len());
     (0..count).map(|index| leads[index * leads.len() / count]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::series::{LeadKind, Track};
+    use crate::target::memory::Memory;
+    use crate::verdicts::synthetic::Watch;
+
+    #[test]
+    fn the_search_goes_to_a_rank_whose_blocks_are_known() {
+        for known in [0, 1] {
+            let mut watch = Watch::new(1000);
+            let tracks = &mut watch.add(7, 4000, |step| 4000.0 * step).tracks;
+            tracks.push(Track { process: 1, ..tracks[0].clone() });
+            tracks[known].leads = vec![Lead { address: 4096, bytes: 4000, born: 1.0, kind: LeadKind::Live }];
+            watch.observation.processes.push(watch.observation.processes[0].clone());
+            let pid = std::process::id();
+            let memory = Memory::open(pid).unwrap().into();
+            let subject = holders::Subject { pid, memory, modules: Vec::new(), python: None };
+            let found =
+                leaks(&watch.observation, &[(0, subject.clone()), (1, subject)].into_iter().collect());
+            assert_eq!(found.iter().map(|leak| leak.process).collect::<Vec<_>>(), [known]);
+        }
+    }
 }
