@@ -146,7 +146,8 @@ mod tests {
     #[test]
     fn a_python_object_may_gain_a_pointer_but_not_lose_the_only_one_that_tells_it_apart() {
         for (word, fits) in [(6, true), (4, false)] {
-            let mut tensor: Vec<u64> = vec![0x5555_0000, 0x6666_0000, 1, 0xaaaa_0000, 0xbbbb_0000, 0, 0, 0];
+            let mut tensor: Vec<u64> =
+                vec![0x7f00_5555_0000, 0x7f00_6666_0000, 1, 0xaaaa_0000, 0xbbbb_0000, 0, 0, 0];
             let memory = Memory::open(std::process::id()).unwrap();
             let print = Fingerprint::take(&memory, tensor.as_ptr() as u64, 64, true);
             tensor[word] = 0xcccc_0000;
