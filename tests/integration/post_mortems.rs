@@ -10,6 +10,8 @@ use crate::guest::cgroup;
 use crate::support::*;
 
 const LIMIT: u64 = 80 << 20;
+/// Each step keeps 12,000 bytes, and those pin another 3,000 of free heap.
+const BYTES_A_SECOND: f64 = 15_000.0 * 50.0;
 const POD: &str = "6f1b2c3d-0a1b-4c2d-8e3f-123456789abc";
 
 fn monitor_of(cgroup: &Path, state: &Path) -> Monitor {
@@ -56,7 +58,7 @@ fn a_leak_is_foreseen_and_both_it_and_a_spike_get_their_post_mortem() {
     );
     let spiker = start_limited(&root, &in_pod, &program, &["0", "with a worker"]);
 
-    let lifetime = (LIMIT - (9 << 20)) as f64 / (12000.0 * 50.0);
+    let lifetime = (LIMIT - (9 << 20)) as f64 / BYTES_A_SECOND;
     std::thread::sleep(Duration::from_secs_f64(lifetime / 2.0).saturating_sub(began.elapsed()));
     // On a slow machine it comes later, which leaves less room for an error.
     wait_until("there is a forecast", || !monitor.samples("memtrace_time_to_limit_seconds").is_empty());
@@ -95,7 +97,7 @@ fn a_leak_is_foreseen_and_both_it_and_a_spike_get_their_post_mortem() {
     assert!(
         leak["cause"] == "leak" && leak["site"] == site("/* leaks */") && leak["victims"][0] == leaker.pid()
     );
-    assert_near(&leak["bytes_per_hour"], 12000.0 * 50.0 * 3600.0);
+    assert_near(&leak["bytes_per_hour"], BYTES_A_SECOND * 3600.0);
 
     monitor.wait_for("job_ended");
     assert!(report(&recording_of(&leak), &[""; 0]).stdout.contains("It kept growing"));

@@ -35,8 +35,7 @@ const GUEST_TESTS: [&str; 7] = [
     "probes_touch_only_the_target",
     "bursts_name_each_leak",
     "guest::",
-    // The forecast's test does not hold its 20% in every run: see docs/performance.md.
-    "post_mortems::an_heir",
+    "post_mortems::",
     "the_units_capabilities",
 ];
 

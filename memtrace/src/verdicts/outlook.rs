@@ -11,6 +11,8 @@ const NEARLY_FULL: f64 = 0.95;
 const STALLED_SHARE: f64 = 0.1;
 const MAJOR_FAULTS_A_SECOND: f64 = 50.0;
 const SHORTEST_LOOK_SECONDS: f64 = 2.0;
+/// A job's growth that is so many times its findings' needs no proof of its own.
+const PLAUSIBLE_FACTORS: std::ops::Range<f64> = 1.0..2.0;
 /// Rates that agree perfectly still do not promise the future.
 pub const LEAST_MARGIN: f64 = 0.1;
 
@@ -72,10 +74,15 @@ fn forecast(
     // A job speeds up when the watch ends, but a monitor's watch lasts as long as its job.
     let overhead = if observation.job.is_some() { 0.0 } else { observation.quality.estimated_overhead };
     // A leak can fill free heap for a while, or pin much more than its own size.
-    let is_measurable = gauges.rise(&[Gauge::Unreclaimable], 0.0).is_some();
-    let mut speeds = if is_measurable { gauges.recent_speeds(Gauge::Unreclaimable) } else { Vec::new() };
+    let mut speeds = gauges.recent_speeds(Gauge::Unreclaimable);
+    let mean_of = |speeds: &[f64]| speeds.iter().sum::<f64>() / speeds.len().max(1) as f64;
+    let is_plausible = speeds.iter().all(|speed| *speed > 0.0)
+        && PLAUSIBLE_FACTORS.contains(&(mean_of(&speeds) / by_findings));
+    if !is_plausible && gauges.rise(&[Gauge::Unreclaimable], 0.0).is_none() {
+        speeds.clear();
+    }
     speeds.iter_mut().for_each(|speed| *speed *= 1.0 + overhead);
-    let mean = speeds.iter().sum::<f64>() / speeds.len().max(1) as f64;
+    let mean = mean_of(&speeds);
     let expected = if mean > 0.0 { mean } else { by_findings };
     let speeds = speeds.into_iter().filter(|speed| *speed > 0.0).chain([by_findings, expected]);
     let (slowest, fastest) =
