@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use gimli::{
-    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian, Operation,
-    RegisterRule, UnwindContext, UnwindExpression, UnwindSection, X86_64,
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
+    LittleEndian, Operation, RegisterRule, UnwindContext, UnwindExpression, UnwindSection, X86_64,
 };
 
-use super::Binary;
+use super::{Binary, Section};
 
 /// The interpreter's loop has a few thousand bytes of rules.
 const LONGEST_RULES: usize = 256 << 10;
-/// Without an index, each question reads the section from its start.
+/// An index of our own is at most as large as the section.
 const LARGEST_UNINDEXED: usize = 16 << 20;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
@@ -56,7 +56,36 @@ fn slot(register: gimli::Register, offset: i64) -> Option<Slot> {
     }
 }
 
+/// Each function's start, in order, and where its rules are. It stands in for `.eh_frame_hdr`, which static programs lack.
+pub struct Index(Vec<(u64, EhFrameOffset)>);
+
+impl Index {
+    fn of(section: &Section) -> Self {
+        let frames = EhFrame::new(section, LittleEndian);
+        let bases = BaseAddresses::default().set_eh_frame(section.address);
+        let mut entries = frames.entries(&bases);
+        let mut starts = Vec::new();
+        while let Ok(Some(entry)) = entries.next() {
+            let CieOrFde::Fde(entry) = entry else { continue };
+            let entry = entry.parse(EhFrame::cie_from_offset).ok().filter(|entry| entry.len() > 0);
+            starts.extend(entry.map(|entry| (entry.initial_address(), EhFrameOffset(entry.offset()))));
+        }
+        starts.sort_unstable_by_key(|(start, _)| *start);
+        Self(starts)
+    }
+
+    fn last_up_to(&self, address: u64) -> Option<EhFrameOffset> {
+        self.0[..self.0.partition_point(|(start, _)| *start <= address)].last().map(|(_, offset)| *offset)
+    }
+}
+
 impl Binary {
+    /// Made on first use, for a file that brings none.
+    pub fn own_frame_index(&self) -> Option<&Index> {
+        let section = self.eh_frame.as_ref().filter(|section| section.len() <= LARGEST_UNINDEXED)?;
+        self.eh_frame_hdr.is_none().then(|| self.frame_index.get_or_init(|| Index::of(section)))
+    }
+
     fn rules_at(
         &self,
         address: u64,
@@ -70,10 +99,12 @@ impl Binary {
                 let index = EhFrameHdr::new(index, LittleEndian).parse(&bases, 8).ok()?;
                 index.table()?.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset)
             }
-            None if section.len() > LARGEST_UNINDEXED => return None,
-            None => frames.fde_for_address(&bases, address, EhFrame::cie_from_offset),
+            None => {
+                let offset = self.own_frame_index()?.last_up_to(address)?;
+                frames.fde_from_offset(&bases, offset, EhFrame::cie_from_offset)
+            }
         };
-        Some((frames, bases, entry.ok()?))
+        Some((frames, bases, entry.ok().filter(|entry| entry.contains(address))?))
     }
 
     /// The extent of the function around `address`.

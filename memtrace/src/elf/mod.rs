@@ -13,7 +13,7 @@ use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use memmap2::{Mmap, UncheckedAdvice};
@@ -50,6 +50,7 @@ pub struct Binary {
     pub build_id_note: Option<Section>,
     pub debug_link: Option<Section>,
     pub stamp: Stamp,
+    frame_index: OnceLock<frames::Index>,
     exported: Option<Table>,
     local: Option<Table>,
     /// Those of its calls through the PLT, and the others.
@@ -151,6 +152,7 @@ impl Binary {
             variables: data.map(|data| data.addresses.clone()).unwrap_or_default(),
             eh_frame: for_unwinding(".eh_frame"),
             eh_frame_hdr: for_unwinding(".eh_frame_hdr"),
+            frame_index: OnceLock::new(),
             build_id_note: sections.named(".note.gnu.build-id"),
             debug_link: sections.named(".gnu_debuglink"),
             exported: sections.symbols(elf::SHT_DYNSYM),

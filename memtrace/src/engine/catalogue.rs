@@ -42,6 +42,8 @@ impl Catalogue {
         for module in self.binaries.modules_of(target) {
             let _turn = turn_at_large_files();
             self.entry(&module);
+            // Later, it would hold up the first stack while the ring fills.
+            module.binary.own_frame_index();
         }
         let children = if with_children { target.children() } else { Vec::new() };
         children
