@@ -62,11 +62,23 @@ fn assert_exact(outcome: &Outcome, answers: &[Answer]) {
     assert_eq!(outcome.quality("lost_events"), 0.0);
 }
 
+/// Each call copies its stack until memtrace knows it. Without the pause, a starved memtrace would have to skip some.
+fn with_a_pause(command: &mut Command, flags: &[&str]) -> Outcome {
+    let job = Job::start(command.arg("pause"));
+    let tracer = Tracer::attach(&job, &[flags, &["--top", "10000"]].concat());
+    job.proceed();
+    job.wait_for("paused");
+    tracer.wait_until_idle();
+    job.proceed();
+    job.wait_for("done");
+    tracer.stop(libc::SIGINT)
+}
+
 fn check_glibc(link_flags: &[&str], tracer_flags: &[&str]) {
     needs_tracing!();
     let program =
         Program::build(&["known_answer.c", "known_answer.cpp"], &[&["-lstdc++"], link_flags].concat());
-    let outcome = Tracer::until_done(&program.start(&[]), tracer_flags);
+    let outcome = with_a_pause(&mut Command::new(&program.path), tracer_flags);
     assert_exact(&outcome, &[IN_ANY_LIBC, IN_GLIBC, IN_CPP].concat());
     assert_eq!(outcome.quality("incomplete_stacks"), 0.0);
 }
@@ -97,15 +109,15 @@ fn under_musl() {
     let program = Program::build_with("musl-gcc", &["known_answer.c"], &[]);
     // musl has no unwind information, so stacks that begin inside it, at a syscall, end there.
     let heap: Vec<Answer> = IN_ANY_LIBC.iter().copied().filter(|answer| answer.1 == "heap").collect();
-    assert_exact(&Tracer::until_done(&program.start(&[]), &[]), &heap);
+    assert_exact(&with_a_pause(&mut Command::new(&program.path), &[]), &heap);
 }
 
 fn check_rival(link_flags: &[&str], preload: &str) {
     needs_tracing!();
     let flags = [&["-DRIVAL", "-lstdc++"], link_flags].concat();
     let program = Program::build(&["known_answer.c", "known_answer.cpp"], &flags);
-    let job = Job::start(Command::new(&program.path).env("LD_PRELOAD", preload));
-    assert_exact(&Tracer::until_done(&job, &[]), &[IN_ANY_LIBC, IN_CPP].concat());
+    let outcome = with_a_pause(Command::new(&program.path).env("LD_PRELOAD", preload), &[]);
+    assert_exact(&outcome, &[IN_ANY_LIBC, IN_CPP].concat());
 }
 
 #[test]

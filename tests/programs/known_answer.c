@@ -13,6 +13,7 @@ static void *volatile sink;
 static void *volatile null;
 static void *handed_over[THREADS][ROUNDS];
 static pthread_barrier_t barrier;
+static int pauses;
 
 void cpp_sites(void) __attribute__((weak));
 
@@ -101,6 +102,11 @@ static void *work(void *argument)
         if (cpp_sites)
             cpp_sites();
         handed_over[thread][round] = site_cross_thread();
+        if (pauses && round == 0) {
+            if (pthread_barrier_wait(&barrier) == PTHREAD_BARRIER_SERIAL_THREAD)
+                say_and_wait("paused");
+            pthread_barrier_wait(&barrier);
+        }
     }
     site_huge();
     pthread_barrier_wait(&barrier);
@@ -109,9 +115,10 @@ static void *work(void *argument)
     return NULL;
 }
 
-int main(void)
+int main(int count, char **arguments)
 {
     pthread_t threads[THREADS];
+    pauses = count > 1 && strcmp(arguments[1], "pause") == 0;
     pthread_barrier_init(&barrier, NULL, THREADS);
     say_and_wait("ready");
     for (size_t thread = 0; thread < THREADS; thread++)

@@ -92,6 +92,17 @@ impl Tracer {
         tracer.stop(libc::SIGINT)
     }
 
+    /// For a job that has paused: memtrace sleeps only when its ring is empty.
+    pub fn wait_until_idle(&self) {
+        let sleeps = || {
+            let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+            let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+            count.unwrap().trim().parse::<u64>().unwrap()
+        };
+        let before = sleeps();
+        wait_until("memtrace has caught up", || sleeps() > before + 3);
+    }
+
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
