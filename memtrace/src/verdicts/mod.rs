@@ -109,6 +109,7 @@ fn judge_all<'a>(observation: &'a Observation, gauges: &Gauges<'a>) -> Option<(V
         return None;
     }
     gauges.complete(&mut judgements, &judge, &hints);
+    judgements.retain(|judgement| !pools::is_noise(judgement));
     for judgement in judgements.iter_mut().filter(|it| it.is_leak() && it.memory == MemoryKind::Python) {
         pools::name_types(judgement, observation, gauges);
     }

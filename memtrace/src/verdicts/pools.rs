@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use super::gauges::Gauges;
-use super::{Judgement, Outcome, sites};
+use super::{Judgement, LEAST_LEAK_BYTES, Outcome, sites};
 use crate::series::{MemoryKind, Observation, PYTHON_CLASSES};
 
 /// The census must show at least this share of what sites claim.
@@ -60,6 +60,13 @@ pub fn confirm(judgements: &mut [Judgement], gauges: &Gauges) {
             judgement.outcome = Outcome::Undecided;
         }
     }
+}
+
+/// Every program's free lists and caches take a few new objects. Unconfirmed, so few are not worth a line.
+pub fn is_noise(judgement: &Judgement) -> bool {
+    judgement.memory == MemoryKind::Python
+        && matches!(judgement.outcome, Outcome::Undecided | Outcome::Turnover | Outcome::Bounded)
+        && judgement.amount < LEAST_LEAK_BYTES
 }
 
 /// The types whose number grows, in the sizes that the judgement's blocks have.

@@ -312,6 +312,14 @@ fn a_trickle_does_not_matter_and_a_glance_decides_nothing() {
 }
 
 #[test]
+fn a_few_python_objects_that_no_census_confirms_get_no_line() {
+    let mut watch = Watch::new(1000);
+    watch.add(1, 16, |step| 16.0 * step).memory = MemoryKind::Python;
+    watch.add(2, 64, |step| 640.0 * step).memory = MemoryKind::Python;
+    assert_eq!(watch.outcomes(), [(2, Outcome::Undecided)]);
+}
+
+#[test]
 fn one_late_jump_does_not_make_a_trickle_a_leak() {
     let mut watch = Watch::new(1000);
     watch.add(1, 8, |step| 8.0 * step + if step > 800.0 { 1e7 } else { 0.0 });
