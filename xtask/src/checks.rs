@@ -104,6 +104,8 @@ pub fn test(shell: &Shell, arguments: &[String]) -> Result<()> {
     cmd!(shell, "cargo test {BUILD_TESTS...} --no-fail-fast {arguments...}")
         .envs(variables)
         .envs(runner)
+        // Many containers set it, and then each job compiles PyTorch anew, for ten seconds.
+        .env_remove("PYTHONDONTWRITEBYTECODE")
         // Most tests wait for a job that sleeps between its steps.
         .env("RUST_TEST_THREADS", shell.var_os("RUST_TEST_THREADS").unwrap_or("3".into()))
         .run()?;
