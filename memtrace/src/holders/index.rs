@@ -215,9 +215,12 @@ impl Index {
                 break;
             }
             let Some(words) = pages.page(page * PAGE) else { continue };
-            let inside =
-                (page * PAGE..).step_by(8).zip(words.iter()).filter(|(_, value)| values.contains(value));
-            found.extend(inside.map(|(slot, value)| Pointer { slot, value: *value }));
+            // Most of a long trail's time goes here, and iterator adapters take several times as long.
+            for (at, &value) in words.iter().enumerate() {
+                if value.wrapping_sub(values.start) < values.end.saturating_sub(values.start) {
+                    found.push(Pointer { slot: page * PAGE + at as u64 * 8, value });
+                }
+            }
         }
         found.sort_by_key(|pointer| pointer.value);
         found.into()

@@ -35,6 +35,7 @@ pub struct Inquiry<'a> {
     reports: Vec<Report>,
     hold: Option<Hold>,
     has_seemed_lost: bool,
+    pub is_on_a_chain: bool,
     pub is_settled: bool,
 }
 
@@ -50,7 +51,14 @@ struct Report {
 
 impl<'a> Inquiry<'a> {
     pub fn new(leads: &'a [Lead]) -> Self {
-        Self { leads, reports: Vec::new(), hold: None, has_seemed_lost: false, is_settled: false }
+        Self {
+            leads,
+            reports: Vec::new(),
+            hold: None,
+            has_seemed_lost: false,
+            is_on_a_chain: false,
+            is_settled: false,
+        }
     }
 
     pub fn into_hold(self, had_time: bool) -> Hold {
@@ -90,7 +98,9 @@ impl<'a> Inquiry<'a> {
         chains.terrain.pages.forget();
         let mut own = chains.blank();
         let (mut blocks, mut graph) = (self.blocks(&mut own), &mut own);
-        if blocks.first().is_some_and(|oldest| Tracker::new(graph, deadline).is_on_a_chain(*oldest)) {
+        self.is_on_a_chain =
+            blocks.first().is_some_and(|oldest| Tracker::new(graph, deadline).is_on_a_chain(*oldest));
+        if self.is_on_a_chain {
             if is_quick {
                 return;
             } else if chains.vertices.len() > MOST_NODES / 2 {

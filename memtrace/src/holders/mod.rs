@@ -78,9 +78,12 @@ pub fn search(subject: &Subject, leaks: &[Vec<Lead>], limit: Duration) -> Option
         for is_quick in [true, false] {
             let open = inquiries.iter_mut().filter(|it| !it.is_settled && (!is_quick || it.may_be_easy()));
             let mut open: Vec<_> = open.collect();
+            // The first leak on a chain does most of the others' work, so those come last and do not divide the time.
+            open.sort_by_key(|it| it.is_on_a_chain);
             for (left, inquiry) in (1..=open.len() as u32).rev().zip(&mut open) {
+                let sharers = if inquiry.is_on_a_chain && !is_quick { 1 } else { left.min(2) };
                 // Most leaks need far less than their share, and some time is kept for later scans.
-                let share = deadline.saturating_duration_since(Instant::now()).mul_f64(0.75) / left.min(2);
+                let share = deadline.saturating_duration_since(Instant::now()).mul_f64(0.75) / sharers;
                 inquiry.pursue(&mut chains, &mut changes, is_quick, Instant::now() + share);
             }
         }
