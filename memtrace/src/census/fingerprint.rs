@@ -104,8 +104,8 @@ impl Fingerprint {
     /// Two Python objects of one type may differ in a single pointer, as two tensors do.
     fn may_be_a_sibling(&self, now: &[u16]) -> bool {
         let telling = self.words.iter().zip(now).filter(|(before, _)| ![0, 1].map(hash).contains(before));
-        let (kept, changed): (Vec<_>, Vec<_>) = telling.partition(|(before, now)| before == now);
-        self.home == Home::Pool && !changed.is_empty() && kept.len() < TELLING_WORDS
+        let kept = telling.clone().filter(|(before, now)| before == now).count();
+        self.home == Home::Pool && kept < telling.count().min(TELLING_WORDS)
     }
 
     fn has_its_chunk(&self, image: &impl Image) -> bool {

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use super::Judgement;
 use super::gauges::Gauges;
+use super::statistics::mean;
 use crate::series::{Gauge, LimitSource, MemoryKind, Observation};
 
 const NEARLY_FULL: f64 = 0.95;
@@ -75,15 +76,13 @@ fn forecast(
     let overhead = if observation.job.is_some() { 0.0 } else { observation.quality.estimated_overhead };
     // A leak can fill free heap for a while, or pin much more than its own size.
     let mut speeds = gauges.recent_speeds(Gauge::Unreclaimable);
-    let mean_of = |speeds: &[f64]| speeds.iter().sum::<f64>() / speeds.len().max(1) as f64;
-    let is_plausible = speeds.iter().all(|speed| *speed > 0.0)
-        && PLAUSIBLE_FACTORS.contains(&(mean_of(&speeds) / by_findings));
+    let is_plausible =
+        speeds.iter().all(|speed| *speed > 0.0) && PLAUSIBLE_FACTORS.contains(&(mean(&speeds) / by_findings));
     if !is_plausible && gauges.rise(&[Gauge::Unreclaimable], 0.0).is_none() {
         speeds.clear();
     }
     speeds.iter_mut().for_each(|speed| *speed *= 1.0 + overhead);
-    let mean = mean_of(&speeds);
-    let expected = if mean > 0.0 { mean } else { by_findings };
+    let expected = Some(mean(&speeds)).filter(|speed| *speed > 0.0).unwrap_or(by_findings);
     let speeds = speeds.into_iter().filter(|speed| *speed > 0.0).chain([by_findings, expected]);
     let (slowest, fastest) =
         speeds.fold((f64::INFINITY, 0f64), |(low, high), speed| (low.min(speed), high.max(speed)));

@@ -1,7 +1,7 @@
 //! The shapes of curves that are no leak.
 
 use super::axis::Stretch;
-use super::statistics::{median, robust_slope};
+use super::statistics::{mean, median, robust_slope};
 use super::{Outcome, Verdict};
 
 /// A tooth or a warm-up builds up over at least this many points.
@@ -133,7 +133,7 @@ pub fn period(events: &[f64]) -> Option<f64> {
     let usual = median(gaps.clone()).round();
     let agreeing = gaps.iter().filter(|gap| (**gap - usual).abs() <= usual / 10.0).count();
     // A rank that runs ahead of the clock by a varying amount has uneven gaps, but keeps its phase.
-    let mean = (gaps.iter().sum::<f64>() / gaps.len() as f64).round();
+    let mean = mean(&gaps).round();
     let phases = || events.iter().zip(0..).map(|(event, index)| event - mean * f64::from(index));
     let keeps_phase = gaps.len() >= 8
         && phases().fold(f64::MIN, f64::max) - phases().fold(f64::MAX, f64::min) < mean * 0.75;

@@ -9,6 +9,11 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     (middle(values.len().saturating_sub(1)) + middle(values.len())) / 2.0
 }
 
+/// Zero for no values.
+pub fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len().max(1) as f64
+}
+
 /// The Theil-Sen slope: the median over all pairs of points.
 pub fn robust_slope(points: &[(f64, f64)]) -> f64 {
     let pairs = points.iter().enumerate().flat_map(|(index, a)| points[..index].iter().map(move |b| (a, b)));
@@ -20,7 +25,7 @@ pub fn robust_slope(points: &[(f64, f64)]) -> f64 {
 pub fn p_mean_is_positive(values: &[f64], inflation: f64, least_deviation: f64) -> f64 {
     let count = values.len() as f64;
     let Ok(distribution) = StudentsT::new(0.0, 1.0, count - 1.0) else { return 1.0 };
-    let mean = values.iter().sum::<f64>() / count;
+    let mean = mean(values);
     let variance = values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0);
     match mean / (inflation * variance.max(least_deviation.powi(2)) / count).sqrt() {
         t if t.is_finite() => distribution.sf(t),
@@ -36,9 +41,8 @@ pub fn p_all_rises(rises: usize) -> f64 {
 /// The chance that events at random times are spaced at least this evenly.
 /// Gaps cannot be measured more finely than `resolution`, as a share of their mean.
 pub fn p_evenly_spaced(gaps: &[f64], resolution: f64) -> f64 {
-    let mean = gaps.iter().sum::<f64>() / gaps.len() as f64;
     let shortest = gaps.iter().copied().fold(f64::INFINITY, f64::min);
-    (1.0 - shortest / mean).max(resolution).min(1.0).powi(gaps.len().saturating_sub(1) as i32)
+    (1.0 - shortest / mean(gaps)).max(resolution).min(1.0).powi(gaps.len().saturating_sub(1) as i32)
 }
 
 #[cfg(test)]

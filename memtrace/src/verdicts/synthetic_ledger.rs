@@ -68,6 +68,19 @@ fn the_forecast_brackets_the_time_at_which_the_limit_is_reached() {
 }
 
 #[test]
+fn an_early_forecast_counts_the_free_heap_that_a_leak_pins_but_not_a_warm_up() {
+    for (free_a_step, seconds) in [(5e5, 5.5e9 / 3e7), (3e6, 3e9 / 2e7)] {
+        let mut watch = Watch::new(1000);
+        watch.add(1, 1 << 20, |step| 1e6 * step);
+        let rows = |step| vec![(Gauge::LiveHeap, 1e6 * step), (Gauge::FreeHeap, free_a_step * step)];
+        watch.keep_ledger_at((0..=1000).step_by(50), rows);
+        let verdicts = judge(&watch.observation);
+        let left = verdicts.outlook.unwrap().seconds_left.unwrap();
+        assert!(!verdicts.covers_ledger && (left.expected - seconds).abs() < 1.0, "{left:?}");
+    }
+}
+
+#[test]
 fn a_flat_job_that_keeps_faulting_at_its_limit_is_crawling() {
     for (used, faults_a_step, is_crawling) in [(6.9e9, 100.0, true), (6.9e9, 0.0, false), (1e9, 100.0, false)]
     {
