@@ -9,6 +9,10 @@ use rustc_hash::FxHashSet;
 use crate::series::Counters;
 use crate::target::Pid;
 
+const MOST_READINGS: usize = 3;
+/// The kernel's running count of resident bytes lags by about this much.
+const COUNT_LAG: u64 = 1 << 20;
+
 /// The number after `name` in a file of such lines, in bytes if it is given in kB.
 pub fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| {
@@ -22,8 +26,10 @@ pub fn field(text: &str, name: &str) -> Option<u64> {
 pub fn read(pid: Pid, maps: &[MemoryMap]) -> Option<Counters> {
     let (descriptors, unmapped_shared) = descriptors(pid, maps)?;
     let stat = Process::new(pid as i32).ok()?.stat().ok()?;
-    let status = String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/status")).ok()?).into_owned();
-    let rollup = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
+    let text = |name: &str| {
+        Some(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/{name}")).ok()?).into_owned())
+    };
+    let (status, rollup) = (text("status")?, whole_rollup(text)?);
     let summed = |name| field(&rollup, name);
     Some(Counters {
         rss: summed("Rss")?,
@@ -41,6 +47,23 @@ pub fn read(pid: Pid, maps: &[MemoryMap]) -> Option<Counters> {
         unmapped_shared,
         major_faults: stat.majflt,
     })
+}
+
+/// Some kernels, such as 6.1, leave a mapping out of the sums each time that they yield its lock to the job.
+/// So sums that fall short of the running count are read again, until they meet it or repeat themselves.
+fn whole_rollup(mut text: impl FnMut(&str) -> Option<String>) -> Option<String> {
+    let mut short: Vec<(u64, String)> = Vec::new();
+    while short.len() < MOST_READINGS {
+        let (before, rollup, after) = (text("status")?, text("smaps_rollup")?, text("status")?);
+        let (counted, summed) =
+            (field(&before, "VmRSS").min(field(&after, "VmRSS"))?, field(&rollup, "Rss")?);
+        let repeats = short.iter().map(|it| it.0).max().is_some_and(|most| most.abs_diff(summed) < COUNT_LAG);
+        if summed + COUNT_LAG >= counted || repeats {
+            return Some(rollup);
+        }
+        short.push((summed, rollup));
+    }
+    Some(short.into_iter().max()?.1)
 }
 
 /// Their number, and the sizes by inode of the files in memory (`/dev/shm`, memfd) that are open but not mapped.
@@ -61,4 +84,29 @@ fn descriptors(pid: Pid, maps: &[MemoryMap]) -> Option<(u64, Vec<(u64, u64)>)> {
         }
     }
     Some((count, files))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sums_that_lack_a_mapping_are_read_again() {
+        // The megabytes in each reading of a process of 40, the one that is taken, and how many are read.
+        let cases = [
+            ([40, 0, 0], 40, 1),
+            ([32, 40, 0], 40, 2),
+            ([30, 30, 0], 30, 2),
+            ([32, 8, 20], 32, 3),
+            ([32, 8, 8], 32, 3),
+        ];
+        for (readings, taken, count) in cases {
+            let mut unread = readings.iter();
+            let rollup = whole_rollup(|name| match name {
+                "status" => Some(format!("VmRSS: {} kB", 40 << 10)),
+                _ => Some(format!("Rss: {} kB", unread.next()? << 10)),
+            });
+            assert_eq!((field(&rollup.unwrap(), "Rss"), 3 - unread.len()), (Some(taken << 20), count));
+        }
+    }
 }
