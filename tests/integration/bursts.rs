@@ -23,7 +23,7 @@ fn assert_in_bursts(outcome: &Outcome) {
 
 fn check_leaks(seconds: &str, more: &[&str]) {
     needs_tracing!();
-    let job = churn(&["leak", if is_in_guest() { "pairs=500" } else { "pairs=3000" }, "pause=10000"]);
+    let job = churn(&["leak", if is_in_guest() { "pairs=1000" } else { "pairs=3000" }, "pause=10000"]);
     let outcome = Tracer::watch(&job, &flags(seconds, more));
     assert_in_bursts(&outcome);
     let steady = outcome.leak_in("steady_leak");
@@ -36,7 +36,9 @@ fn check_leaks(seconds: &str, more: &[&str]) {
 
 #[test]
 fn bursts_name_each_leak_and_no_buffer() {
-    check_leaks(if is_in_guest() { "40s" } else { "15s" }, &["--overhead", "20%"]);
+    // On the guest's one core memtrace itself lengthens the steps, and then the probes would fit in 20% of them.
+    let (seconds, budget) = if is_in_guest() { ("40s", "12%") } else { ("15s", "20%") };
+    check_leaks(seconds, &["--overhead", budget]);
 }
 
 #[test]
