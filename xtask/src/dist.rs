@@ -106,7 +106,8 @@ pub fn check_installs(shell: &Shell, tarball: &Path) -> Result<()> {
     let compiler = PathBuf::from(cmd!(shell, "rustc --print sysroot").read()?).join("bin");
     let _outside = shell.push_dir(folder.path());
     let _no_toolchain = shell.push_env("PATH", format!("{}:{SYSTEM_PATH}", compiler.display()));
-    let _shared_builds = shell.push_env("CARGO_TARGET_DIR", &target);
+    // In the checkout's own folder, cargo would take the checkout's build for that of the commit.
+    let _fresh_builds = shell.push_env("CARGO_TARGET_DIR", folder.path().join("target"));
     ensure!(cmd!(shell, "sh -c 'command -v bpf-linker'").read().is_err(), "bpf-linker is in {SYSTEM_PATH}");
 
     let from_tarball = shell.create_dir("tarball")?;
