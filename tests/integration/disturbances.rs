@@ -44,7 +44,13 @@ fn cycles_of_attach_and_detach_change_nothing_in_the_job() {
         std::thread::sleep(Duration::from_millis(cycle as u64 * 37 % 250));
         signal(tracer.id(), ending);
         assert_eq!(tracer.wait().unwrap().code(), (ending != libc::SIGKILL).then_some(0), "cycle {cycle}");
-        assert!(code() == original, "cycle {cycle} left a probe");
+        if code() != original {
+            assert_eq!(ending, libc::SIGKILL, "cycle {cycle} left a probe");
+            // On a busy machine, a killed process's links can close a moment after its end.
+            let killed = std::time::Instant::now();
+            wait_until(&format!("the probes of cycle {cycle} are off"), || code() == original);
+            println!("the probes of cycle {cycle} outlasted the kill by {:?}", killed.elapsed());
+        }
         for line in std::iter::once(job.next_line()).chain(job.lines_so_far()) {
             assert_eq!(line, format!("step {step} {}", untraced[step % SEEDS]), "cycle {cycle}");
             step += 1;
