@@ -159,6 +159,21 @@ fn small_objects_in_the_systems_build_which_inlines_its_allocator() {
 }
 
 #[test]
+fn objects_that_the_heap_dwarfs_are_reported_without_their_probes() {
+    needs_tracing!();
+    let script = "import time\nsmall, large = [None] * 99_000, [None] * 9900\nprint('ready', flush=True); input()\n\
+        for step in range(9900):\n small[step * 10 : step * 10 + 10] = [step / part for part in range(1, 11)]\n \
+        large[step] = b'x' * (100_000 + step % 2)\n print('step', step, flush=True); time.sleep(0.01)";
+    let job = Job::start(Command::new(provided("PYTHON_3_11")).args(["-c", script]));
+    let outcome = Tracer::watch(&job, &["--steps", "1500", "--step-on", STEP_LINES, "--no-holders"]);
+    let [large, small] = outcome.with_verdict("leak")[..] else { panic!("not exactly two leaks") };
+    assert!(large["memory"] == "heap" && small["memory"] == "python");
+    assert!(small["evidence"]["basis"] == "ledger" && small["types"][0]["name"] == "float");
+    assert_near(&small["bytes_per_step"], 10.0 * 32.0);
+    assert!(outcome.stdout.contains("so watch for longer") && !outcome.stdout.contains("raise --overhead"));
+}
+
+#[test]
 fn the_interpreters_free_list_of_tuples_is_no_leak() {
     needs_tracing!();
     // Each tuple is made larger and then cut down, so it is never taken from the list that it ends on.

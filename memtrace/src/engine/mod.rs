@@ -15,6 +15,7 @@ mod sharing;
 mod steps;
 mod survey;
 pub mod suspension;
+mod suspicions;
 mod traced;
 mod upkeep;
 

@@ -2,10 +2,7 @@
 
 use std::ops::Range;
 
-use memtrace_ebpf::settings::{Faults, MOST_STRETCHES};
-
 use super::Engine;
-use crate::governor::Trend;
 use crate::ledger::{Reading, Subject};
 use crate::probes::plan;
 use crate::probes::switchboard::Group;
@@ -14,58 +11,8 @@ use crate::stacks::python::pymalloc;
 use crate::target::Pid;
 use crate::target::modules::{Module, mappings, module_at};
 
-/// Pools are probed once their floor has set this many new highs, and gained this much.
-const POOL_HIGHS: u32 = 3;
-const POOL_GAIN: u64 = 16 << 10;
-const READINGS_A_FLOOR: usize = 3;
-/// A stretch's faults are traced once it has grown at this many readings.
-const STRETCH_RISES: u32 = 3;
 /// A job that has a clock gets this long to reach its first step.
 const START_SECONDS: f64 = 30.0;
-
-/// What the readings of one process have shown so far.
-#[derive(Default)]
-pub struct Suspicions {
-    pub faults: Faults,
-    pub pools_grow: bool,
-    pub trend: Trend,
-    last_step: u64,
-    pool_readings: Vec<u64>,
-    /// The first floor, the highest, and how often that was raised.
-    pool_floors: Option<(u64, u64, u32)>,
-    /// With their resident bytes, and how often those rose.
-    stretches: Vec<(Range<u64>, u64, u32)>,
-}
-
-impl Suspicions {
-    /// Whether the pools have just been found to grow.
-    fn note_pools(&mut self, bytes: u64) -> bool {
-        self.pool_readings.push(bytes);
-        if self.pool_readings.len() < READINGS_A_FLOOR {
-            return false;
-        }
-        let floor = self.pool_readings.drain(..).min().unwrap_or(bytes);
-        let (first, highest, highs) = self.pool_floors.get_or_insert((floor, floor, 0));
-        *highs += u32::from(floor > *highest);
-        *highest = floor.max(*highest);
-        *highs >= POOL_HIGHS
-            && *highest - *first >= POOL_GAIN
-            && !std::mem::replace(&mut self.pools_grow, true)
-    }
-
-    fn note_stretches(&mut self, stretches: &[(Range<u64>, u64)]) {
-        let before = std::mem::take(&mut self.stretches);
-        for (range, resident) in stretches {
-            let same = before.iter().find(|(old, ..)| old.start == range.start || old.end == range.end);
-            let rises = same.map_or(0, |(_, before, rises)| rises + u32::from(resident > before));
-            self.stretches.push((range.clone(), *resident, rises));
-        }
-        self.stretches.sort_by_key(|(.., rises)| std::cmp::Reverse(*rises));
-        let mut growing = self.stretches.iter().filter(|(.., rises)| *rises >= STRETCH_RISES);
-        self.faults.stretches =
-            [(); MOST_STRETCHES].map(|()| growing.next().map_or([0, 0], |(it, ..)| [it.start, it.end]));
-    }
-}
 
 /// A program's own variables may hold a pool of its own, whose page faults are worth tracing.
 fn large_variables(module: &Module) -> Option<Range<u64>> {
@@ -84,7 +31,7 @@ impl Engine {
             program: process.image.program,
             is_fork: self.processes[process.index()].0.traits.is_fork,
             is_helper: any_ticks && !has_ticked(process),
-            wants_types: process.image.suspicions.pools_grow,
+            wants_types: process.image.suspicions.pools_grow(),
             variables: process.image.modules.iter().filter_map(large_variables).collect(),
             memory: process.image.memory.clone(),
         });
@@ -121,11 +68,15 @@ impl Engine {
         let has_stepped = std::mem::replace(&mut suspicions.last_step, step) != step;
         let counts = has_stepped || self.steps.clock.name(self.steps.now()).is_none();
         let is_starting = step == 0 && self.steps.clock.has_source && self.steps.now() < START_SECONDS;
-        let must_probe =
-            counts && !is_starting && suspicions.note_pools(reading.census.bins.python_bytes() as u64);
-        if counts && !is_starting && self.settings.budget.is_some() {
-            suspicions.trend.add(moment, &reading.census.bins);
+        let has_budget = self.settings.budget.is_some();
+        if counts && !is_starting {
+            suspicions.note_bins(&reading.census.bins);
+            if has_budget {
+                suspicions.trend.add(moment, &reading.census.bins);
+            }
         }
+        let must_probe = !suspicions.has_probed_pools && suspicions.pools_deserve_probes(has_budget);
+        suspicions.has_probed_pools |= must_probe;
         let faults_changed = suspicions.faults != faults_before;
         if must_probe {
             self.probe_pools(pid);

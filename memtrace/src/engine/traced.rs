@@ -7,7 +7,7 @@ use memtrace_ebpf::settings::{Process, Sampling};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Catalogue;
-use super::survey::Suspicions;
+use super::suspicions::Suspicions;
 use crate::blocks::{Blocks, RecentGrowth};
 use crate::clock::{Lines, Ticker};
 use crate::probes::links::{Attacher, Exits, Links};
@@ -181,7 +181,7 @@ impl Traced {
             boards.iter().for_each(|(_, board, _)| drop(board.take(|owner, _| owner == pid)));
             image.probed.clear();
             // The next round puts the probes of its pools back.
-            image.suspicions.pools_grow = false;
+            image.suspicions.has_probed_pools = false;
         }
         // CUDA does not work in a fork of a process that has used it, and perf links are slow to close.
         if image.probed.is_empty() && !attacher.uses_multi_links() {

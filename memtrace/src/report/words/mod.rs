@@ -311,6 +311,9 @@ impl Report {
             (Verdict::PoolGrowth, ..) => {
                 "PyTorch's cache reserves ever more, and its tensors do not grow with it. This is no leak."
             }
+            (_, Basis::Ledger, MemoryKind::Python) if !self.is_sampled => {
+                "Its line was not caught. Objects are probed only once their growth stands out, so watch for longer."
+            }
             (_, Basis::Ledger, MemoryKind::Python | MemoryKind::Gpu) => NOT_CAUGHT,
             (_, Basis::FreshFaults, _) => "This line writes to new pages. Their allocator cannot be traced.",
             (_, Basis::PoolFaults, _) => {
