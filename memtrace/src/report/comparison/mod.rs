@@ -6,7 +6,7 @@ mod tests;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::finding::{Evidence, Finding, Place, Reason};
+use super::finding::{Evidence, Finding, OtherGrowth, Place, Reason};
 use super::units::counted;
 use super::words::Tone;
 use super::{Report, Steps, fold};
@@ -17,6 +17,8 @@ use crate::verdicts::{LEAST_LEAK_BYTES, Verdict, leading_frame};
 const SAME_WITHIN: f64 = 1.5;
 /// A watch must have had room for this many of a leak's periods, and for this many times the least leak.
 const MARGIN: f64 = 5.0;
+/// Undecided growth without a line is something else, if it is below this share of a leak's rate.
+const LEAST_REMNANT: f64 = 0.02;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -170,11 +172,14 @@ impl Report {
         finding.amount_per_step() * self.steps_a_unit(other)
     }
 
+    fn in_steps_of(&self, baseline: &Self, steps: u64) -> f64 {
+        steps as f64 / self.steps_a_unit(baseline) * baseline.steps_a_unit(self)
+    }
+
     /// Whether this watch has gone on for long enough to show a finding of the baseline's.
     fn could_show(&self, baseline: &Self, before: &Finding) -> bool {
-        let in_its_steps =
-            |steps: u64| steps as f64 / self.steps_a_unit(baseline) * baseline.steps_a_unit(self);
-        let (length, start) = (in_its_steps(self.steps.count), in_its_steps(self.curves.first_step));
+        let [length, start] =
+            [self.steps.count, self.curves.first_step].map(|it| self.in_steps_of(baseline, it));
         let Evidence { basis, from_step, to_step, .. } = before.evidence;
         // What only the census shows takes about as long to show again.
         let needed = match basis {
@@ -196,7 +201,13 @@ impl Report {
             let is_alike = are_alike(frames, &before.frames, |a, b| same_text(a, b) || same_function(a, b));
             place.memory == before.place.memory && (is_unnamed || is_alike)
         };
-        let mut undecided = self.other_growth.iter().filter(|it| it.reason == Reason::Undecided);
+        let is_far_smaller = |it: &OtherGrowth| {
+            let steps = self.in_steps_of(baseline, it.evidence.to_step.saturating_sub(it.evidence.from_step));
+            it.frames.is_empty()
+                && (it.evidence.change_bytes as f64) < LEAST_REMNANT * before.bytes_per_step * steps
+        };
+        let mut undecided =
+            self.other_growth.iter().filter(|it| it.reason == Reason::Undecided && !is_far_smaller(it));
         // A leak may have lost its line or gained one, or have moved to another device.
         let is_leak = |it: &Finding| matches!(it.verdict, Verdict::Leak | Verdict::Unexplained);
         let has_changed =

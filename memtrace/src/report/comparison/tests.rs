@@ -48,6 +48,24 @@ fn a_watch_that_could_not_have_shown_a_leak_does_not_prove_it_gone() {
     assert_eq!(status(1200, &[(10, "a.rare", 9000.0, 380.0)]), Status::Unproven);
 }
 
+#[test]
+fn a_trickle_without_a_line_does_not_keep_a_large_leak_from_being_gone() {
+    let before = report(1000, &[(10, "a.fixed", 100_000.0, 1.0)]);
+    let status = |change_bytes, from_step| {
+        let mut after = report(1000, &[(30, "b.undecided", 9000.0, 380.0)]);
+        let growth = &mut after.other_growth[0];
+        assert!(growth.reason == Reason::Undecided);
+        growth.frames.clear();
+        growth.evidence =
+            Evidence { from_step, to_step: 1000, change_bytes, floors: Vec::new(), ..growth.evidence };
+        compare(&before, after)[0].0
+    };
+    assert_eq!(
+        [status(120_000, 0), status(5_000_000, 0), status(120_000, 990)],
+        [Status::Gone, Status::Unproven, Status::Unproven]
+    );
+}
+
 fn statuses(before: &Watch, after: &Watch) -> Vec<Status> {
     let [before, after] = [before, after].map(|watch| Report::new(&watch.observation, None));
     compare(&before, after).into_iter().map(|(status, _)| status).collect()
