@@ -65,13 +65,11 @@ fn assert_exact(outcome: &Outcome, answers: &[Answer]) {
 /// Each call copies its stack until memtrace knows it. Without the pause, a starved memtrace would have to skip some.
 fn with_a_pause(command: &mut Command, flags: &[&str]) -> Outcome {
     let job = Job::start(command.arg("pause"));
-    let tracer = Tracer::attach(&job, &[flags, &["--top", "10000"]].concat());
-    job.proceed();
-    job.wait_for("paused");
-    tracer.wait_until_idle();
-    job.proceed();
-    job.wait_for("done");
-    tracer.stop(libc::SIGINT)
+    Tracer::until_done_with(&job, flags, |tracer| {
+        job.wait_for("paused");
+        tracer.wait_until_idle();
+        job.proceed();
+    })
 }
 
 fn check_glibc(link_flags: &[&str], tracer_flags: &[&str]) {

@@ -29,7 +29,7 @@ pub fn read(pid: Pid, maps: &[MemoryMap]) -> Option<Counters> {
     let text = |name: &str| {
         Some(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/{name}")).ok()?).into_owned())
     };
-    let (status, rollup) = (text("status")?, whole_rollup(text)?);
+    let (status, rollup) = status_and_rollup(text)?;
     let summed = |name| field(&rollup, name);
     Some(Counters {
         rss: summed("Rss")?,
@@ -51,19 +51,20 @@ pub fn read(pid: Pid, maps: &[MemoryMap]) -> Option<Counters> {
 
 /// Some kernels, such as 6.1, leave a mapping out of the sums each time that they yield its lock to the job.
 /// So sums that fall short of the running count are read again, until they meet it or repeat themselves.
-fn whole_rollup(mut text: impl FnMut(&str) -> Option<String>) -> Option<String> {
+fn status_and_rollup(mut text: impl FnMut(&str) -> Option<String>) -> Option<(String, String)> {
+    let mut status = text("status")?;
     let mut short: Vec<(u64, String)> = Vec::new();
     while short.len() < MOST_READINGS {
-        let (before, rollup, after) = (text("status")?, text("smaps_rollup")?, text("status")?);
-        let (counted, summed) =
-            (field(&before, "VmRSS").min(field(&after, "VmRSS"))?, field(&rollup, "Rss")?);
+        let (before, rollup) = (field(&status, "VmRSS"), text("smaps_rollup")?);
+        status = text("status")?;
+        let (counted, summed) = (before.min(field(&status, "VmRSS"))?, field(&rollup, "Rss")?);
         let repeats = short.iter().map(|it| it.0).max().is_some_and(|most| most.abs_diff(summed) < COUNT_LAG);
         if summed + COUNT_LAG >= counted || repeats {
-            return Some(rollup);
+            return Some((status, rollup));
         }
         short.push((summed, rollup));
     }
-    Some(short.into_iter().max()?.1)
+    Some((status, short.into_iter().max()?.1))
 }
 
 /// Their number, and the sizes by inode of the files in memory (`/dev/shm`, memfd) that are open but not mapped.
@@ -102,11 +103,11 @@ mod tests {
         ];
         for (readings, taken, count) in cases {
             let mut unread = readings.iter();
-            let rollup = whole_rollup(|name| match name {
+            let texts = status_and_rollup(|name| match name {
                 "status" => Some(format!("VmRSS: {} kB", 40 << 10)),
                 _ => Some(format!("Rss: {} kB", unread.next()? << 10)),
             });
-            assert_eq!((field(&rollup.unwrap(), "Rss"), 3 - unread.len()), (Some(taken << 20), count));
+            assert_eq!((field(&texts.unwrap().1, "Rss"), 3 - unread.len()), (Some(taken << 20), count));
         }
     }
 }

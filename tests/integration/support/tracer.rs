@@ -86,8 +86,13 @@ impl Tracer {
 
     /// Lets a waiting job do its work, and returns what it left outstanding.
     pub fn until_done(job: &Job, flags: &[&str]) -> Outcome {
+        Self::until_done_with(job, flags, |_| ())
+    }
+
+    pub fn until_done_with(job: &Job, flags: &[&str], meanwhile: impl FnOnce(&Self)) -> Outcome {
         let tracer = Self::attach(job, &[flags, &["--top", "10000"]].concat());
         job.proceed();
+        meanwhile(&tracer);
         job.wait_for("done");
         tracer.stop(libc::SIGINT)
     }
