@@ -29,12 +29,13 @@ const SYSTEM_PROGRAMS: [(&str, &str); 16] = [
 ];
 
 /// Emulation is twenty times as slow, so by default the guests run only these.
-const GUEST_TESTS: [&str; 7] = [
+const GUEST_TESTS: [&str; 8] = [
     "with_the_kernels_best_links",
     "a_job_under_a_strict_seccomp_filter",
     "probes_touch_only_the_target",
     "bursts_name_each_leak",
-    "guest::",
+    "a_cgroup_v1_limit",
+    "a_job_that_is_throttled",
     "post_mortems::",
     "the_units_capabilities",
 ];
