@@ -13,9 +13,11 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use nix::time::{ClockId, clock_gettime};
 use rustc_hash::FxHashMap;
 
 pub use self::image::areas;
+use self::pace::Effort;
 pub use self::pace::Pace;
 use crate::census::{self, Census, Image};
 use crate::series::{Counters, Limit, Moment};
@@ -93,8 +95,10 @@ impl Surveyor {
         spawn("survey", move || {
             let mut memos = Memos::default();
             for number in 0u64.. {
+                let ran_before = time_run();
                 let round = survey(&ours, start, &mut memos);
-                let pause = lock(&ours.pace).pause(number, start.elapsed(), round.took);
+                let effort = Effort { took: round.took, ran: time_run().saturating_sub(ran_before) };
+                let pause = lock(&ours.pace).pause(number, start.elapsed(), effort);
                 let _ = sender.send(round);
                 if stop.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
                     let _ = sender.send(survey(&ours, start, &mut Memos::default()));
@@ -127,6 +131,10 @@ impl Surveyor {
     pub fn next_round(&self) -> Option<Round> {
         self.rounds.try_recv().ok()
     }
+}
+
+fn time_run() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
 }
 
 fn survey(shared: &Shared, start: Instant, memos: &mut Memos) -> Round {
