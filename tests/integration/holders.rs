@@ -102,6 +102,8 @@ fn check_shapes(python: &Path) {
             ),
             ("to_nowhere", "nothing", ""),
             ("to_many_lists", "unknown", ""),
+            ("to_short_deques", "name", "bytearray < deque of N < list of N < windows in main (holders.py)"),
+            ("to_roomy_deque", "name", "bytearray < deque of N < roomy in main (holders.py)"),
         ],
     );
     assert!(outcome.stdout.contains("Nothing points to the bytearray that has its blocks"));

@@ -10,6 +10,8 @@ import time
 import weakref
 
 SECRET = "patient_smith"
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
 in_global = []
 by_key = {SECRET: {}}
 
@@ -126,11 +128,29 @@ def to_many_lists(lists, step):
     lists[step % len(lists)].append(bytearray(2017))
 
 
+def to_short_deques(windows):
+    # A deque never writes its first word, which is still a link of malloc's cache once the block is reused.
+    collections.deque()
+    windows.append(collections.deque([bytearray(2018)]))
+
+
+def to_roomy_deque(queue):
+    # When the deque needs a block of 528 bytes, the best fit is a chunk with 16 to spare.
+    sizes = [528] * 100 + [544] * 60 if len(queue) % 64 == 32 else []
+    blocks = [ctypes.c_void_p(libc.malloc(size)) for size in sizes]
+    for hole in blocks[100::2]:
+        libc.free(hole)
+    queue.append(bytearray(2019))
+    for block in blocks[:100] + blocks[101::2]:
+        libc.free(block)
+
+
 def main(way):
     gc.disable()
     kept, errors, a, b, c, d, e, f, g = ([] for _ in range(9))
     log, slotted, remember, batches, head = Log(), Slotted(), make_closure(), to_generator(), None
     slotted.members, log.rebuilt = set(), []
+    windows, roomy = [], collections.deque()
     print("ready", flush=True)
     sys.stdin.readline()
     if way == "named":
@@ -154,6 +174,8 @@ def main(way):
             to_cycle()
             to_nowhere()
             to_many_lists((a, b, c, d, e, f, g), step)
+            to_short_deques(windows)
+            to_roomy_deque(roomy)
         print("step", step, flush=True)
         time.sleep(0.005)
 

@@ -14,8 +14,9 @@ const MOST_LANDMARKS_TRIED: usize = 4;
 /// From the last landmark, this leads through all that the heap has grown by.
 const MOST_CHUNKS_WALKED: usize = 1 << 16;
 const CHUNKS_A_LATER_LANDMARK: usize = 16;
-/// The largest chunk that a thread's cache takes.
+/// The largest chunks that a thread's cache and a fast bin take.
 const LARGEST_CACHED: u64 = 1040;
+const LARGEST_FAST: u64 = 160;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Spot {
@@ -117,7 +118,16 @@ fn is_cached(word: &impl Fn(u64) -> Option<u64>, block: u64, size: u64) -> bool 
         return false;
     };
     let is_alike = |header: u64| word(header).and_then(glibc::size_of) == Some(size);
-    next == 0 || (next.is_multiple_of(16) && next >> 47 == 0 && (is_alike(next - 8) || is_alike(next + 8)))
+    // The link outlasts the block's reuse unless its owner writes there. The cache's key after it is cleared.
+    let key = word(block + 8).filter(|key| *key != 0);
+    let may_be_fast = size <= LARGEST_FAST;
+    match next {
+        // Since 2.34 the key is random, and so looks like neither a pointer nor a count.
+        0 => may_be_fast || key.is_some_and(|key| key >> 47 != 0),
+        _ if !next.is_multiple_of(16) || next >> 47 != 0 => false,
+        _ if may_be_fast && is_alike(next + 8) => true,
+        _ => key.is_some() && word(next + 8) == key && is_alike(next - 8),
+    }
 }
 
 fn pool_around(word: &impl Fn(u64) -> Option<u64>, address: u64) -> Option<Pool> {

@@ -175,3 +175,31 @@ fn one_mapping_may_hold_a_pool_a_large_chunk_and_other_pages() {
     assert_eq!((census.bins[Bin::of_python_class(1)] as u64, census.free_python), (320, 16384 - 320));
     assert_eq!((census.live_heap, census.other), (3 * PAGE, 2 * PAGE));
 }
+
+#[test]
+fn a_block_is_free_in_mallocs_caches_and_live_once_reused_with_its_link_intact() {
+    const KEY: u64 = 0x9e37_79b9_7f4a_7c15;
+    let (last, in_cache, in_fast_bin) = (None, Some(0), Some(16));
+    for (size, link, second_word, is_free) in [
+        (34, last, KEY, true),
+        (34, in_cache, KEY, true),
+        (4, in_cache, KEY, true),
+        (4, last, 0, true),
+        (4, in_fast_bin, 0, true),
+        (34, last, 0, false),
+        (34, last, BASE, false),
+        (34, in_cache, 0, false),
+        (34, in_cache, 7, false),
+        (4, in_cache, 0, false),
+    ] {
+        let (mut image, headers) = HeapImage::of_chunks(&[(size, true); 20]);
+        let [block, next] = [3, 9].map(|chunk| headers[chunk] + 1);
+        let address = |index: usize| BASE + index as u64 * 8;
+        image.words[block] = link.map_or(0, |before| address(next) - before) ^ (address(block) / PAGE);
+        (image.words[block + 1], image.words[next + 1]) = (second_word, KEY);
+        let deadline = Instant::now() + std::time::Duration::from_secs(60);
+        let atlas = chart(&image, &[(image.range(), Area::MainHeap)], deadline).unwrap();
+        let spot = atlas.locate(&|at| image.words.get((at - BASE) as usize / 8).copied(), address(block));
+        assert_eq!(spot == Spot::Free, is_free, "{size} {link:?} {second_word}");
+    }
+}

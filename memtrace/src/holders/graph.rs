@@ -252,7 +252,8 @@ impl<'a> Graph<'a> {
             return owner.clone();
         }
         let mut starts = vec![block.start];
-        if block.end - block.start == DEQUE_BLOCK_BYTES {
+        // malloc does not split off a rest of 16 bytes.
+        if (DEQUE_BLOCK_BYTES..=DEQUE_BLOCK_BYTES + 16).contains(&(block.end - block.start)) {
             starts.extend(python.deque_ends(block.start));
         }
         // An instance's values begin after a prefix.
