@@ -72,6 +72,10 @@ impl HeapImage {
         take(self, &[(self.range(), area)], true)
     }
 
+    fn atlas(&self, area: Area) -> Atlas {
+        chart(self, &[(self.range(), area)], Instant::now() + std::time::Duration::from_secs(60)).unwrap()
+    }
+
     fn resident(&self) -> u64 {
         self.range().step_by(PAGE as usize).filter(|page| self.is_resident(*page)).count() as u64 * PAGE
     }
@@ -111,8 +115,7 @@ pub fn count_garbage(bytes: &[u8]) {
         let image = HeapImage { absent_pages, ..HeapImage::new(words[start..].to_vec()) };
         for area in [Area::MainHeap, Area::Anonymous] {
             assert_eq!(total(&image.census(area).unwrap()), image.resident());
-            chart(&image, &[(image.range(), area)], Instant::now() + std::time::Duration::from_secs(60))
-                .unwrap();
+            image.atlas(area);
         }
     }
 }
@@ -197,8 +200,7 @@ fn a_block_is_free_in_mallocs_caches_and_live_once_reused_with_its_link_intact()
         let address = |index: usize| BASE + index as u64 * 8;
         image.words[block] = link.map_or(0, |before| address(next) - before) ^ (address(block) / PAGE);
         (image.words[block + 1], image.words[next + 1]) = (second_word, KEY);
-        let deadline = Instant::now() + std::time::Duration::from_secs(60);
-        let atlas = chart(&image, &[(image.range(), Area::MainHeap)], deadline).unwrap();
+        let atlas = image.atlas(Area::MainHeap);
         let spot = atlas.locate(&|at| image.words.get((at - BASE) as usize / 8).copied(), address(block));
         assert_eq!(spot == Spot::Free, is_free, "{size} {link:?} {second_word}");
     }
