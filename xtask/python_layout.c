@@ -162,6 +162,32 @@ static void print_functions(void)
 #endif
 }
 
+static void print_stacks(void)
+{
+#if MINOR >= 11
+    MEMBER("frame_fields_end", PyFrameObject, _f_frame_data);
+    MEMBER("frame_state", PyGenObject, gi_frame_state);
+    puts("            frame_stack: 0,");
+#else
+    MEMBER("frame_fields_end", PyFrameObject, f_gen);
+#if MINOR == 10
+    MEMBER("frame_state", PyFrameObject, f_state);
+#else
+    MEMBER("frame_state", PyFrameObject, f_executing);
+#endif
+    MEMBER("frame_stack", PyFrameObject, f_valuestack);
+#endif
+#if MINOR >= 14
+    MEMBER("frame_top", _PyInterpreterFrame, stackpointer);
+#elif MINOR >= 11
+    MEMBER("frame_top", _PyInterpreterFrame, stacktop);
+#elif MINOR == 10
+    MEMBER("frame_top", PyFrameObject, f_stackdepth);
+#else
+    MEMBER("frame_top", PyFrameObject, f_stacktop);
+#endif
+}
+
 int main(void)
 {
     puts("    Layout {");
@@ -174,6 +200,7 @@ int main(void)
     print_types();
     print_containers();
     print_functions();
+    print_stacks();
     puts("        },\n    },");
     return 0;
 }

@@ -44,9 +44,13 @@ fn python_leaks(python: &Path, way: &str, preloaded: &str) -> Outcome {
 fn check_names(python: &Path, preloaded: &str) {
     let outcome = python_leaks(python, "named", preloaded);
     let in_list = |name: &str| format!("bytearray < list of N < {name}");
+    let far = in_list("list of N < nested, a global of holders.py");
     assert_holds(
         &outcome,
         &[
+            ("to_paused_stack", "name", &far),
+            ("to_ended_generator", "name", &far),
+            ("to_raised_stack", "name", &far),
             ("to_local", "name", &in_list("kept in main (holders.py)")),
             ("to_global", "name", &in_list("in_global, a global of holders.py")),
             ("to_attribute", "name", &in_list("rows of Log < log in main (holders.py)")),
@@ -80,6 +84,9 @@ fn check_names(python: &Path, preloaded: &str) {
             ("to_thread", "name", &in_list("inbox in to_thread (holders.py)")),
         ],
     );
+    // Up to 3.10, a frame comes before the generator.
+    let (_, links) = hold(&outcome, "to_live_stack");
+    assert!(links.ends_with(" < generator < list of N < frames in main (holders.py)"), "{links}");
     assert!(outcome.stdout.contains(" < `inbox` in to_thread (holders.py)."));
 }
 
@@ -104,6 +111,8 @@ fn check_shapes(python: &Path) {
             ("to_many_lists", "unknown", ""),
             ("to_short_deques", "name", "bytearray < deque of N < list of N < windows in main (holders.py)"),
             ("to_roomy_deque", "name", "bytearray < deque of N < roomy in main (holders.py)"),
+            ("to_fast_deque", "name", "bytearray < deque of N < fast in main (holders.py)"),
+            ("to_stray_array", "unknown", ""),
         ],
     );
     assert!(outcome.stdout.contains("Nothing points to the bytearray that has its blocks"));

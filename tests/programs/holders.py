@@ -10,9 +10,11 @@ import time
 import weakref
 
 SECRET = "patient_smith"
+INSIDE = 8192
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 in_global = []
+nested = [[[[[[[[]]]]]]]]
 by_key = {SECRET: {}}
 
 
@@ -95,6 +97,42 @@ def to_thread():
         time.sleep(0.005)
 
 
+def far():
+    return nested[0][0][0][0][0][0][0]
+
+
+def to_paused_stack():
+    far().append(bytearray(2020))
+    yield
+
+
+def to_ended_generator():
+    block = bytearray(2021)
+    far().append(block)
+    yield
+
+
+def to_raised_stack():
+    far().append(bytearray(2022))
+    raise ValueError
+
+
+def to_live_stack():
+    yield (bytearray(2023), (yield))
+
+
+def keep_frames(frames):
+    """Only the last holds its block. The others still point to theirs, from nearer than `nested` is."""
+    frames += [to_paused_stack(), to_ended_generator(), to_live_stack()]
+    next(frames[-3])
+    list(frames[-2])
+    next(frames[-1])
+    try:
+        to_raised_stack()
+    except ValueError as error:
+        frames.append(error.__traceback__.tb_next.tb_frame)
+
+
 def to_traceback():
     batch = bytearray(2012)
     raise ValueError(len(batch))
@@ -145,12 +183,25 @@ def to_roomy_deque(queue):
         libc.free(block)
 
 
+def to_fast_deque(queue):
+    queue.extend([bytearray(2024)] + [None] * 64)
+
+
+def to_stray_array(inside, step):
+    block = bytearray(2025)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(block))
+    ctypes.c_void_p.from_address(inside.value - INSIDE + step * 8).value = id(block)
+
+
 def main(way):
     gc.disable()
     kept, errors, a, b, c, d, e, f, g = ([] for _ in range(9))
     log, slotted, remember, batches, head = Log(), Slotted(), make_closure(), to_generator(), None
     slotted.members, log.rebuilt = set(), []
-    windows, roomy = [], collections.deque()
+    windows, roomy, fast = [], collections.deque(), collections.deque()
+    frames = []
+    # All that points to this array is what an earlier block in its place might have left.
+    inside = ctypes.c_void_p(libc.malloc(100_000) + INSIDE)
     print("ready", flush=True)
     sys.stdin.readline()
     if way == "named":
@@ -167,6 +218,7 @@ def main(way):
             to_set(slotted)
             to_default()
             next(batches)
+            keep_frames(frames)
         else:
             catch(errors)
             head = to_chain(head)
@@ -176,6 +228,8 @@ def main(way):
             to_many_lists((a, b, c, d, e, f, g), step)
             to_short_deques(windows)
             to_roomy_deque(roomy)
+            to_fast_deque(fast)
+            to_stray_array(inside, step)
         print("step", step, flush=True)
         time.sleep(0.005)
 

@@ -1,5 +1,6 @@
 //! Who points to a block. The edges are found when they are first asked for.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 
 use memtrace_ebpf::PAGE;
@@ -151,13 +152,16 @@ impl<'a> Graph<'a> {
         let mut is_unsure = self.index.has_lost_a_pointer(self.terrain.pages, node.address());
         // Only a pointer to its very start owns a Python object.
         let targets = node.object.as_ref().map_or(node.block.clone(), |it| it.address..it.address + 1);
+        // Items whose container has not been found have moved since the scan, over old blocks and their pointers.
+        let python = self.terrain.python.filter(|_| matches!(node.kind, Kind::Bytes(LEAST_BUFFER..)));
+        let is_items = LazyCell::new(|| python.is_some_and(|python| python.is_array_of_objects(&node.block)));
         for pointer in self.index.pointers_into(self.terrain.pages, &targets) {
+            let is_exact = node.begins_at(pointer.value);
             // The index may remember it from before its block went to another container.
-            if !pointer.is_still_in(self.terrain.pages) {
+            if !pointer.is_still_in(self.terrain.pages) || (!is_exact && *is_items) {
                 is_unsure = true;
                 continue;
             }
-            let is_exact = node.begins_at(pointer.value);
             let (from, label, is_guessed) = match self.home_of(pointer.slot) {
                 Home::Known(Source::Node(from), _)
                     if node.object.is_some() && self.is_padding(from, pointer.slot) =>
@@ -186,7 +190,7 @@ impl<'a> Graph<'a> {
             edges.push(Edge { from, label, pointer: Some(pointer), cost });
         }
         // Once its count is explained, other pointers to it are weak, as is a tensor's back to its wrapper.
-        if node.object.is_some_and(|object| references >= object.references) {
+        if node.object.as_ref().is_some_and(|object| references >= object.references) {
             edges.retain(|edge| {
                 self.is_object(&edge.from) || matches!(&edge.from, Source::Root(root) if root.is_python())
             });

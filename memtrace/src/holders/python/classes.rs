@@ -54,7 +54,7 @@ pub struct Class {
     /// The bytes of its block that precede an instance.
     pub(super) prefix: u64,
     pub(super) bytes: u64,
-    pub(super) is_of_variable_size: bool,
+    pub(super) item_bytes: u64,
     /// From an instance to the pointer to its `__dict__`.
     pub(super) dict_offset: Option<i64>,
     /// The list of weak references to an instance does not keep them.
@@ -132,7 +132,7 @@ impl Python<'_> {
                 * (u64::from(has(IS_COLLECTED, 0))
                     + u64::from(has_managed_dict || has(HAS_MANAGED_WEAK_LIST, 12))),
             bytes: field(layout.type_bytes).filter(|bytes| bytes >> 32 == 0)?,
-            is_of_variable_size: field(layout.type_item_bytes).is_some(),
+            item_bytes: field(layout.type_item_bytes).unwrap_or(0),
             dict_offset: if has_managed_dict { Some(-24) } else { own_dict },
             weak_list_offset: field(layout.type_weak_list_offset),
             has_managed_dict,

@@ -89,6 +89,7 @@ impl Python<'_> {
             _ if class.has_managed_dict && offset.cast_signed() == -32 && self.anatomy.layout.minor == 11 => {
                 Label::Field
             }
+            _ if !self.fields(object).iter().any(|words| words.contains(&slot)) => return None,
             Role::Class if offset == layout.type_dict => Label::Namespace,
             Role::Function if offset == layout.function_closure => Label::Closure,
             Role::Function
@@ -99,20 +100,14 @@ impl Python<'_> {
             Role::Frame | Role::Generator if let Some(local) = self.resting_local(object, slot) => {
                 Label::Local(local)
             }
-            _ if self.fields(object).contains(&slot) => Label::Field,
-            _ => return None,
+            _ => Label::Field,
         })
     }
 
     /// The words that may hold references.
     pub fn words(&self, object: &Object) -> Vec<Range<u64>> {
         let managed = object.class.has_managed_dict.then(|| object.address - 32..object.address - 16);
-        self.runs(object)
-            .into_iter()
-            .map(|run| run.words)
-            .chain(managed)
-            .chain([self.fields(object)])
-            .collect()
+        self.runs(object).into_iter().map(|run| run.words).chain(managed).chain(self.fields(object)).collect()
     }
 
     /// Whether a block holds its items, keys or values.
@@ -126,19 +121,30 @@ impl Python<'_> {
 
     /// Whether the words before `slot` look like those of a container.
     pub fn has_objects_before(&self, slot: u64) -> bool {
-        let words = (0..8).filter_map(|back| self.pages.pointer(slot.wrapping_sub(back * 8), 0));
-        words.filter(|word| self.class_of(*word).is_some()).count() >= 2
+        self.objects_in_eight_words(slot.wrapping_sub(56)) >= 2
     }
 
-    fn fields(&self, object: &Object) -> Range<u64> {
-        let (class, start) = (&object.class, object.address + 16);
-        match class.role {
-            Role::Value | Role::Tuple | Role::WeakReference => start..start,
+    /// Whether a block looks like a container's items. A dict's begin with their index, and each has a hash.
+    pub fn is_array_of_objects(&self, block: &Range<u64>) -> bool {
+        let bytes = block.end - block.start;
+        [0, bytes / 3, bytes / 2].into_iter().any(|at| self.objects_in_eight_words(block.start + at) >= 5)
+    }
+
+    fn objects_in_eight_words(&self, start: u64) -> usize {
+        let words = (0..8).filter_map(|index| self.pages.pointer(start, index * 8));
+        words.filter(|word| self.class_of(*word).is_some()).count()
+    }
+
+    fn fields(&self, object: &Object) -> Vec<Range<u64>> {
+        let class = &object.class;
+        let bytes = match class.role {
+            Role::Value | Role::Tuple | Role::WeakReference => return Vec::new(),
+            Role::Frame | Role::Generator => return self.frame_words(object),
             // A set that has outgrown its own table leaves it as it was.
-            Role::Set => start..object.address + self.anatomy.layout.objects.set_table + 8,
-            _ if class.is_of_variable_size => start..object.end,
-            _ => start..object.end.min(object.address + class.bytes),
-        }
+            Role::Set => self.anatomy.layout.objects.set_table + 8,
+            _ => class.bytes.saturating_add(class.item_bytes.saturating_mul(self.length(object.address))),
+        };
+        std::iter::once(object.address + 16..object.end.min(object.address.saturating_add(bytes))).collect()
     }
 
     /// How many items a container has.
@@ -217,16 +223,22 @@ impl Python<'_> {
         runs.collect()
     }
 
-    /// The last blocks to the right of one of a deque's. It points to one of them: the others are spares.
+    /// The last blocks on each side of one of a deque's. It points to one of them: the others are spares.
+    ///
+    /// The end at which it grows may be newer than the scan, and then only the other leads to it.
     pub fn deque_ends(&self, block: u64) -> Vec<u64> {
         const MOST_SPARES: usize = 16;
-        let next = |block: &u64| {
-            self.pages
-                .pointer(*block, DEQUE_BLOCK_BYTES - 8)
-                .filter(|next| self.pages.word(*next) == Some(*block))
+        const RIGHT: u64 = DEQUE_BLOCK_BYTES - 8;
+        let end = |(onward, back)| {
+            let next = |block: &u64| {
+                self.pages
+                    .pointer(*block, onward)
+                    .filter(|next| self.pages.pointer(*next, back) == Some(*block))
+            };
+            let blocks: Vec<u64> = std::iter::successors(Some(block), next).take(MOST_DEQUE_BLOCKS).collect();
+            blocks.into_iter().rev().take(MOST_SPARES + 1)
         };
-        let blocks: Vec<u64> = std::iter::successors(Some(block), next).take(MOST_DEQUE_BLOCKS).collect();
-        blocks.into_iter().rev().take(MOST_SPARES + 1).collect()
+        [(RIGHT, 0), (0, RIGHT)].into_iter().flat_map(end).collect()
     }
 
     fn entries(&self, keys: u64) -> Option<Entries> {

@@ -1,5 +1,6 @@
 //! The variables of Python's frames and closures.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use rustc_hash::FxHashSet;
@@ -108,6 +109,52 @@ impl Python<'_> {
                 .map(move |index| tuple.wrapping_add(layout.tuple_items + index * 8))
         });
         slots.map(|slot| self.pages.word(slot).unwrap_or(0)).collect()
+    }
+
+    /// The words of a frame or a generator that are in use. The others keep whatever was there last.
+    pub(super) fn frame_words(&self, object: &Object) -> Vec<Range<u64>> {
+        let (minor, layout, address) =
+            (self.anatomy.layout.minor, &self.anatomy.layout.objects, object.address);
+        let state = || self.pages.bytes(address + layout.frame_state, 1).first().map(|it| it.cast_signed());
+        let is_running = || state() == Some(i8::from(minor <= 9));
+        let (fields_end, stack) = match (object.class.role, minor) {
+            (Role::Frame, ..=10) => (layout.frame_fields_end, Some((address, is_running()))),
+            // Until its function ends, it only points to the data.
+            (Role::Frame, _) => {
+                let own = address + layout.frame_fields_end;
+                let is_own = self.pages.pointer(address, layout.frame_data) == Some(own);
+                (layout.frame_fields_end, is_own.then_some((own, false)))
+            }
+            (_, ..=10) => (object.class.bytes, None),
+            _ => {
+                let has_not_ended = state().is_some_and(|state| state <= 0);
+                (
+                    layout.generator_frame,
+                    has_not_ended.then(|| (address + layout.generator_frame, is_running())),
+                )
+            }
+        };
+        let in_use = stack.map(|(frame, is_running)| {
+            let start = if minor <= 10 { frame + layout.frame_locals } else { frame };
+            // The top of a running frame's stack is in a register.
+            start..if is_running { object.end } else { self.stack_top(frame).unwrap_or(0).min(object.end) }
+        });
+        std::iter::once(address + 16..object.end.min(address + fields_end)).chain(in_use).collect()
+    }
+
+    fn stack_top(&self, frame: u64) -> Option<u64> {
+        let layout = &self.anatomy.layout.objects;
+        let above = |bottom: u64| {
+            let count = i32::from_le_bytes(self.pages.bytes(frame + layout.frame_top, 4).try_into().ok()?);
+            bottom.checked_add(u64::try_from(count).unwrap_or(0) * 8)
+        };
+        let (top, bottom) = (self.pages.pointer(frame, layout.frame_top), layout.frame_stack);
+        match self.anatomy.layout.minor {
+            ..=9 => top.or_else(|| self.pages.pointer(frame, bottom)),
+            10 => above(self.pages.pointer(frame, bottom)?),
+            11..=13 => above(frame + layout.frame_locals),
+            _ => top,
+        }
     }
 
     /// Of a generator, or of a frame that a traceback keeps.

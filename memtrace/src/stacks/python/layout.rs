@@ -50,6 +50,13 @@ pub struct Objects {
     pub generator_frame: u64,
     /// The tuples that name a frame's variables, in order.
     pub code_variables: &'static [u64],
+    /// Where a frame object's own references end.
+    pub frame_fields_end: u64,
+    /// A byte that says whether it runs: in the frame up to 3.10, and then in its generator.
+    pub frame_state: u64,
+    pub frame_stack: u64,
+    /// Of the value stack: a count in 3.10 to 3.13, and otherwise a pointer.
+    pub frame_top: u64,
 }
 
 macro_rules! layout {
