@@ -169,7 +169,8 @@ def to_many_lists(lists, step):
 def to_short_deques(windows):
     # A deque never writes its first word, which is still a link of malloc's cache once the block is reused.
     collections.deque()
-    windows.append(collections.deque([bytearray(2018)]))
+    items = [bytearray(2018)]
+    windows.append(collections.deque(items))
 
 
 def to_roomy_deque(queue):
@@ -184,7 +185,8 @@ def to_roomy_deque(queue):
 
 
 def to_fast_deque(queue):
-    queue.extend([bytearray(2024)] + [None] * 64)
+    items = [bytearray(2024)] + [None] * 64
+    queue.extend(items)
 
 
 def to_stray_array(inside, step):

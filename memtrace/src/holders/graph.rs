@@ -1,13 +1,13 @@
 //! Who points to a block. The edges are found when they are first asked for.
 
 use std::cell::LazyCell;
-use std::ops::Range;
 
 use memtrace_ebpf::PAGE;
 use rustc_hash::FxHashMap;
 
 use super::index::{Index, Pointer};
-use super::python::{DEQUE_BLOCK_BYTES, Label, Python, Role};
+use super::owners::Owners;
+use super::python::{Label, Role};
 use super::roots::{Root, Roots};
 use super::terrain::{Kind, Node, Terrain};
 use crate::census::Spot;
@@ -63,9 +63,8 @@ pub struct Graph<'a> {
     pub index: &'a Index,
     pub roots: &'a Roots,
     pub vertices: Vec<Vertex>,
+    pub owners: Owners<'a>,
     by_start: FxHashMap<u64, NodeId>,
-    /// The container, if any, whose items each block holds.
-    owners: FxHashMap<u64, Option<Node>>,
 }
 
 /// What a slot is a part of.
@@ -84,8 +83,8 @@ impl<'a> Graph<'a> {
             index,
             roots,
             vertices: Vec::new(),
+            owners: Owners::new(terrain, index),
             by_start: FxHashMap::default(),
-            owners: FxHashMap::default(),
         }
     }
 
@@ -232,47 +231,13 @@ impl<'a> Graph<'a> {
                 };
             }
         };
-        let node = self.whole(self.terrain.node(block));
+        let node = self.owners.whole(self.terrain.node(block));
         self.home_in(node, slot)
     }
 
     fn home_in(&mut self, node: Node, slot: u64) -> Home {
         let label = self.terrain.label(&node, slot);
         label.map_or(Home::Stale, |label| Home::Known(Source::Node(self.add(node)), label))
-    }
-
-    /// The container, for a block that holds the items of one.
-    pub fn whole(&mut self, node: Node) -> Node {
-        match self.terrain.python {
-            Some(python) if matches!(node.kind, Kind::Bytes(_)) => {
-                self.owner_of(python, &node.block).unwrap_or(node)
-            }
-            _ => node,
-        }
-    }
-
-    fn owner_of(&mut self, python: &Python, block: &Range<u64>) -> Option<Node> {
-        if let Some(owner) = self.owners.get(&block.start) {
-            return owner.clone();
-        }
-        let mut starts = vec![block.start];
-        // malloc does not split off a rest of 16 bytes.
-        if (DEQUE_BLOCK_BYTES..=DEQUE_BLOCK_BYTES + 16).contains(&(block.end - block.start)) {
-            starts.extend(python.deque_ends(block.start));
-        }
-        // An instance's values begin after a prefix.
-        let heads = starts.into_iter().map(|start| start..start + (block.end - block.start).min(64));
-        let mut pointers = heads.flat_map(|head| self.index.pointers_into(self.terrain.pages, &head));
-        let owner = pointers.find_map(|pointer| self.container_at(python, pointer.slot, block));
-        self.owners.insert(block.start, owner.clone());
-        owner
-    }
-
-    /// The container that has a field at `slot`, if it keeps its items in `block`.
-    fn container_at(&self, python: &Python, slot: u64, block: &Range<u64>) -> Option<Node> {
-        self.terrain
-            .node_around(slot)
-            .filter(|node| node.object.as_ref().is_some_and(|it| python.owns(it, block)))
     }
 
     /// jemalloc and its like have no headers, so a block is taken to start at the nearest address that is pointed to.

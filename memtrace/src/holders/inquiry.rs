@@ -83,7 +83,7 @@ impl<'a> Inquiry<'a> {
     fn blocks(&self, graph: &mut Graph) -> Vec<NodeId> {
         let (terrain, mut blocks) = (graph.terrain, Vec::new());
         for node in self.leads.iter().flat_map(|lead| nodes(terrain, lead)) {
-            let node = graph.whole(node);
+            let node = graph.owners.whole(node);
             blocks.extend(Some(graph.add(node)).filter(|id| !blocks.contains(id)));
         }
         blocks.get_mut(1..).unwrap_or_default().reverse();

@@ -10,6 +10,7 @@ mod index;
 mod inquiry;
 mod links;
 mod native;
+mod owners;
 mod pages;
 mod python;
 mod roots;

@@ -1,6 +1,6 @@
 //! Reads wherever a pointer leads, without ever bringing a page into the target.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::Instant;
@@ -24,16 +24,23 @@ pub struct Pages<'a> {
     memory: &'a Memory,
     pub modules: &'a [Module],
     cache: RefCell<FxHashMap<u64, Option<Rc<Page>>>>,
+    reading: Cell<u64>,
 }
 
 impl<'a> Pages<'a> {
     pub fn new(memory: &'a Memory, modules: &'a [Module]) -> Self {
-        Self { memory, modules, cache: RefCell::default() }
+        Self { memory, modules, cache: RefCell::default(), reading: Cell::new(0) }
     }
 
     /// What is read from now on is fresh.
     pub fn forget(&self) {
         self.cache.borrow_mut().clear();
+        self.reading.update(|it| it + 1);
+    }
+
+    /// Changes when the pages are forgotten, so that what was worked out from them can go too.
+    pub fn reading(&self) -> u64 {
+        self.reading.get()
     }
 
     pub fn page(&self, address: u64) -> Option<Rc<Page>> {

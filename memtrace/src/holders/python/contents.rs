@@ -5,12 +5,6 @@ use std::rc::Rc;
 
 use super::{Local, Object, Python, Role};
 
-/// `_collectionsmodule.c` has no header. A block is a link to the left, the items, and a link to the right.
-const DEQUE_ITEMS: u64 = 64;
-pub const DEQUE_BLOCK_BYTES: u64 = (DEQUE_ITEMS + 2) * 8;
-const DEQUE_FIRST_BLOCK: u64 = 24;
-const DEQUE_FIRST_INDEX: u64 = 40;
-const MOST_DEQUE_BLOCKS: usize = 1 << 17;
 /// A module's dict begins with `__name__`, and one of these follows soon.
 const MODULE_MARKS: [&str; 2] = ["__spec__", "__builtins__"];
 const MODULE_KEYS: u64 = 12;
@@ -74,7 +68,7 @@ fn run(start: u64, bytes: u64, meaning: Meaning) -> Run {
 impl Python<'_> {
     /// `None` if `slot` holds no reference of the object's.
     pub fn label(&self, object: &Object, slot: u64) -> Option<Label> {
-        if let Some(run) = self.runs(object).into_iter().find(|run| run.words.contains(&slot)) {
+        if let Some(run) = self.run_around(object, slot) {
             return self.label_in(&run, slot);
         }
         let (class, layout, offset) =
@@ -107,16 +101,17 @@ impl Python<'_> {
     /// The words that may hold references.
     pub fn words(&self, object: &Object) -> Vec<Range<u64>> {
         let managed = object.class.has_managed_dict.then(|| object.address - 32..object.address - 16);
-        self.runs(object).into_iter().map(|run| run.words).chain(managed).chain(self.fields(object)).collect()
+        let runs = self.runs(object, &(0..u64::MAX)).into_iter().map(|run| run.words);
+        runs.chain(managed).chain(self.fields(object)).collect()
     }
 
     /// Whether a block holds its items, keys or values.
     pub fn owns(&self, object: &Object, block: &Range<u64>) -> bool {
-        self.runs(object).iter().any(|run| block.contains(&run.words.start))
+        self.runs(object, block).iter().any(|run| block.contains(&run.words.start))
     }
 
     pub fn is_among_items(&self, object: &Object, slot: u64) -> bool {
-        self.runs(object).iter().any(|run| run.words.contains(&slot))
+        self.run_around(object, slot).is_some()
     }
 
     /// Whether the words before `slot` look like those of a container.
@@ -158,7 +153,12 @@ impl Python<'_> {
         }
     }
 
-    fn runs(&self, object: &Object) -> Vec<Run> {
+    fn run_around(&self, object: &Object, slot: u64) -> Option<Run> {
+        self.runs(object, &(slot..slot.saturating_add(1))).into_iter().find(|run| run.words.contains(&slot))
+    }
+
+    /// At least those that have words among `addresses`.
+    fn runs(&self, object: &Object, addresses: &Range<u64>) -> Vec<Run> {
         let (layout, address) = (&self.anatomy.layout.objects, object.address);
         let (field, length) = (|offset| self.pages.pointer(address, offset), self.length(address));
         let own = match object.class.role {
@@ -172,8 +172,9 @@ impl Python<'_> {
             }
             _ => None,
         };
-        let of_deque = (object.class.role == Role::Deque).then(|| self.deque_runs(address, length));
-        own.into_iter().chain(of_deque.into_iter().flatten()).chain(self.attribute_run(object)).collect()
+        let of_deque = (object.class.role == Role::Deque).then(|| self.deque_items(address, addresses));
+        let of_deque = of_deque.into_iter().flatten().map(|words| Run { words, meaning: Meaning::Items });
+        own.into_iter().chain(of_deque).chain(self.attribute_run(object)).collect()
     }
 
     fn dict_run(&self, keys: u64, values: Option<u64>) -> Option<Run> {
@@ -209,36 +210,6 @@ impl Python<'_> {
             (count * 8).min(end.saturating_sub(start)),
             Meaning::Values { keys, are_attributes: true },
         ))
-    }
-
-    fn deque_runs(&self, deque: u64, mut left: u64) -> Vec<Run> {
-        let mut index = self.pages.word(deque + DEQUE_FIRST_INDEX).unwrap_or(0) % DEQUE_ITEMS;
-        let next = |block: &u64| self.pages.pointer(*block, DEQUE_BLOCK_BYTES - 8);
-        let blocks = std::iter::successors(self.pages.pointer(deque, DEQUE_FIRST_BLOCK), next);
-        let runs = blocks.take(MOST_DEQUE_BLOCKS).map_while(|block| {
-            let (first, count) = (index, left.min(DEQUE_ITEMS - index));
-            (index, left) = (0, left - count);
-            (count > 0).then(|| run(block.wrapping_add(8 + first * 8), count * 8, Meaning::Items))
-        });
-        runs.collect()
-    }
-
-    /// The last blocks on each side of one of a deque's. It points to one of them: the others are spares.
-    ///
-    /// The end at which it grows may be newer than the scan, and then only the other leads to it.
-    pub fn deque_ends(&self, block: u64) -> Vec<u64> {
-        const MOST_SPARES: usize = 16;
-        const RIGHT: u64 = DEQUE_BLOCK_BYTES - 8;
-        let end = |(onward, back)| {
-            let next = |block: &u64| {
-                self.pages
-                    .pointer(*block, onward)
-                    .filter(|next| self.pages.pointer(*next, back) == Some(*block))
-            };
-            let blocks: Vec<u64> = std::iter::successors(Some(block), next).take(MOST_DEQUE_BLOCKS).collect();
-            blocks.into_iter().rev().take(MOST_SPARES + 1)
-        };
-        [(RIGHT, 0), (0, RIGHT)].into_iter().flat_map(end).collect()
     }
 
     fn entries(&self, keys: u64) -> Option<Entries> {

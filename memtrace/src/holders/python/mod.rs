@@ -2,6 +2,7 @@
 
 mod classes;
 mod contents;
+mod deques;
 mod frames;
 #[cfg(test)]
 pub mod tests;
@@ -13,7 +14,8 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 
 pub use self::classes::{Class, Role};
-pub use self::contents::{DEQUE_BLOCK_BYTES, Label};
+pub use self::contents::Label;
+pub use self::deques::{DEQUE_BLOCK_BYTES, MOST_DEQUE_BLOCKS};
 pub use self::frames::{Local, Variable};
 use super::pages::Pages;
 use crate::stacks::python::{Anatomy, read_string};
@@ -34,11 +36,12 @@ pub struct Python<'a> {
     pages: &'a Pages<'a>,
     anatomy: Anatomy,
     classes: RefCell<FxHashMap<u64, Option<Rc<Class>>>>,
+    deques: RefCell<deques::Walked>,
 }
 
 impl<'a> Python<'a> {
     pub fn new(pages: &'a Pages<'a>, anatomy: Anatomy) -> Self {
-        Self { pages, anatomy, classes: RefCell::default() }
+        Self { pages, anatomy, classes: RefCell::default(), deques: RefCell::default() }
     }
 
     /// Not a dead one: that may be what an earlier object has left in the unused part of some other block.
