@@ -12,6 +12,8 @@ mod python;
 mod python_layouts;
 mod tools;
 
+use std::process::ExitCode;
+
 use anyhow::Result;
 use clap::Parser;
 use xshell::Shell;
@@ -79,10 +81,16 @@ enum Task {
     PythonLayouts,
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    // Not as `{:?}`, whose backtrace would push the failed test out of the end of a CI log.
+    let outcome = run(Task::parse()).inspect_err(|error| eprintln!("xtask: {error:#}"));
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn run(task: Task) -> Result<()> {
     let shell = Shell::new()?;
     shell.change_dir(tools::project());
-    match Task::parse() {
+    match task {
         Task::Demo => demo::run(&shell),
         Task::Test { arguments } => checks::test(&shell, &arguments),
         Task::TestVm { kernel, command, tests } => checks::test_in_guests(&shell, kernel, command, &tests),
