@@ -59,6 +59,6 @@ pub fn walk_corrupt_objects(bytes: &[u8]) {
         let _ =
             (python.module_of(&object), python.function_names(&object, Some(3)), python.name(object.address));
     }
-    assert!(python.deque_row(address(INSTANCE)).len() < 2 * super::MOST_DEQUE_BLOCKS);
+    assert!(python.deque_row(address(INSTANCE)).len() < 2 * MOST_DEQUE_BLOCKS);
     std::hint::black_box((python.variables(), &heap));
 }
